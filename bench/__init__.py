@@ -1,0 +1,1 @@
+"""Benchmarks: workloads, baselines, shaped links and reports."""

@@ -1,0 +1,1 @@
+"""The outside: torch modules, frameworks and the command line."""

@@ -1,0 +1,1 @@
+"""Movement: plans, history, buckets, transports, and the two ends of a sync."""

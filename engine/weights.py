@@ -1,0 +1,52 @@
+"""How a model presents its tensors to the engine. `bindings` implements this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One box of one logical tensor, held by this rank.
+
+    A rank may hold several boxes of a tensor, and an empty box declares a tensor of which it
+    holds nothing. Shards with different names that are the same view of the same memory are tied.
+    On a publisher, the boxes of all ranks cover each tensor; equal boxes are replicas.
+    """
+
+    name: str
+    #: The box, as a strided view of live storage with as many dimensions as `shape`.
+    tensor: torch.Tensor
+    #: Of the whole logical tensor.
+    shape: tuple[int, ...]
+    #: Where the box starts in the logical tensor.
+    offset: tuple[int, ...]
+    #: The serving dtype. On a subscriber it is the tensor's own.
+    dtype: torch.dtype
+    #: Publisher only: makes the box's values, in `dtype`, when they are not in storage as they
+    #: are served. `tensor` then gives only the box's shape and device (an expanded scalar will
+    #: do). It is called on a worker thread, so it must not run collectives.
+    compute: Callable[[], torch.Tensor] | None = None
+
+
+class Weights(ABC):
+    """A rank's tensors. The engine keeps no reference to them between calls."""
+
+    @abstractmethod
+    def roots(self) -> Sequence[torch.Tensor]:
+        """The live local tensors behind the shards. Called on every operation, so it is cheap."""
+
+    @abstractmethod
+    def shards(self) -> Sequence[Shard]:
+        """Called at the start and whenever a root has moved; always the same boxes, in order."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Publisher: runs on the calling thread before each capture. Collectives are fine here."""
+
+    def written(self, names: Callable[[], Collection[str]]) -> None:  # noqa: B027
+        """Subscriber: runs inside a commit or an undo, after its writes, to refresh what is
+        derived from the tensors in `names()`. An exception fails the commit."""

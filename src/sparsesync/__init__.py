@@ -1,0 +1,1 @@
+"""Exact sparse weight sync from RL trainers to rollout engines."""
