@@ -1,0 +1,229 @@
+"""Which parts of a local tensor are which boxes of which logical tensors.
+
+Everything here is arithmetic on shapes and holds no tensor. A stored tensor starts as one
+`Logical`, whose pieces follow from its DTensor placements. Each layout then cuts that into
+windows, which are other logical tensors. Sharding, fusing and transposing compose because all of
+them map boxes to boxes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from sparsesync.control.errors import UsageError
+
+Index = tuple[int, ...]
+#: For each dimension, the source dimension that it runs along; None for one of length 1.
+Axes = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A box of a logical tensor, and where it lies in the local tensor."""
+
+    offset: Index
+    size: Index
+    origin: Index
+    axes: Axes
+
+    def view(self, local: torch.Tensor) -> torch.Tensor:
+        if 0 in self.size:
+            return local.new_empty(self.size)
+        strides = local.stride()
+        start = sum(i * stride for i, stride in zip(self.origin, strides, strict=True))
+        along = [1 if axis is None else strides[axis] for axis in self.axes]
+        return local.as_strided(self.size, along, int(local.storage_offset()) + start)
+
+    def overlaps(self, other: Piece) -> bool:
+        spans = zip(self.offset, self.size, other.offset, other.size, strict=True)
+        return all(max(a, b) < min(a + m, b + n) for a, m, b, n in spans)
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """The box (`start`, `size`) of one tensor is the box at `offset` of the tensor `name`.
+
+    Dimensions that `axes` leaves out have length 1.
+    """
+
+    start: Index
+    size: Index
+    name: str
+    shape: Index
+    offset: Index
+    axes: Axes
+
+    def through(self, piece: Piece) -> Piece | None:
+        """The part of `piece` that is inside the window, as a piece of the new tensor."""
+        low = [max(a, b) for a, b in zip(piece.offset, self.start, strict=True)]
+        spans = zip(low, piece.offset, piece.size, self.start, self.size, strict=True)
+        size = [min(a + m, b + n) - at for at, a, m, b, n in spans]
+        if any(length <= 0 for length in size):
+            return None
+        origin = list(piece.origin)
+        for dim, axis in enumerate(piece.axes):
+            if axis is not None:
+                origin[axis] += low[dim] - piece.offset[dim]
+        return Piece(
+            offset=tuple(
+                at if dim is None else at + low[dim] - self.start[dim]
+                for at, dim in zip(self.offset, self.axes, strict=True)
+            ),
+            size=tuple(1 if dim is None else size[dim] for dim in self.axes),
+            origin=tuple(origin),
+            axes=tuple(None if dim is None else piece.axes[dim] for dim in self.axes),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Logical:
+    """A named tensor, and the non-empty pieces of it that one local tensor holds."""
+
+    name: str
+    shape: Index
+    pieces: tuple[Piece, ...]
+
+    def cut(self, windows: Iterable[Window]) -> list[Logical]:
+        found: dict[tuple[str, Index], list[Piece]] = {}
+        for window in windows:
+            pieces = [new for piece in self.pieces if (new := window.through(piece))]
+            # Experts that live elsewhere go unmentioned, or every rank would list them all.
+            if pieces or len(window.shape) >= len(self.shape):
+                found.setdefault((window.name, window.shape), []).extend(pieces)
+        return [Logical(name, shape, tuple(pieces)) for (name, shape), pieces in found.items()]
+
+
+class Layout(ABC):
+    """One step from how a tensor is stored towards how the checkpoint has it."""
+
+    @abstractmethod
+    def windows(self, name: str, shape: Index) -> Iterable[Window]:
+        """Raises ValueError, with the reason, if the tensor does not fit."""
+
+
+#: A layout, a new name, or a function that gives a new name (None leaves the tensor out).
+Step = Layout | str | Callable[[str], str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Placed:
+    """A mapping's value that carries its own layout."""
+
+    tensor: torch.Tensor
+    steps: tuple[Step, ...]
+
+
+def follow(tensor: Logical, steps: Sequence[Step], stars: Sequence[str] = ()) -> list[Logical]:
+    """Applies `steps` in turn. Each `*` in a new name takes the next of `stars`."""
+    tensors = [tensor]
+    for step in steps:
+        tensors = [new for old in tensors for new in _follow_one(old, step)]
+    return [new if new.name == tensor.name else _filled(new, stars) for new in tensors]
+
+
+def _follow_one(tensor: Logical, step: Step) -> list[Logical]:
+    if not isinstance(step, Layout):
+        name = step if isinstance(step, str) else step(tensor.name)
+        return [] if name is None else [replace(tensor, name=name)]
+    try:
+        return tensor.cut(step.windows(tensor.name, tensor.shape))
+    except ValueError as error:
+        raise UsageError(
+            f"{tensor.name!r}, of shape {tensor.shape}, does not fit {step!r}: {error}"
+        ) from None
+
+
+def _filled(tensor: Logical, stars: Sequence[str]) -> Logical:
+    first, *rest = tensor.name.split("*")
+    if len(rest) > len(stars):
+        raise UsageError(f"the new name {tensor.name!r} has more stars than its pattern")
+    return replace(tensor, name=first + "".join(map(str.__add__, stars, rest)))
+
+
+def local_of(tensor: Any) -> Any:
+    """A DTensor's own shard, and anything else as it is."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    # The result of a functional collective stays wrapped until someone waits for it.
+    return local.trigger_wait() if hasattr(local, "trigger_wait") else local
+
+
+def stored(name: str, tensor: Any) -> Logical:
+    """What this rank holds of a plain tensor or a DTensor."""
+    shape = tuple(tensor.shape)
+    axes = tuple(range(len(shape)))
+    if not hasattr(tensor, "placements"):
+        zeros = (0,) * len(shape)
+        return Logical(name, shape, () if 0 in shape else (Piece(zeros, shape, zeros, axes),))
+
+    runs = _runs(tensor)
+    if runs is None or not all(runs):
+        return Logical(name, shape, ())
+    expected = tuple(sum(map(len, dim)) for dim in runs)
+    if (actual := tuple(local_of(tensor).shape)) != expected:
+        raise ValueError(f"its placements imply a shard of {expected}, but it holds {actual}")
+    # Along each dimension, the runs lie one after another in the local tensor.
+    placed = [
+        zip(dim, itertools.accumulate(map(len, dim), initial=0), strict=False) for dim in runs
+    ]
+    pieces = tuple(
+        Piece(
+            offset=tuple(run.start for run, _ in box),
+            size=tuple(len(run) for run, _ in box),
+            origin=tuple(at for _, at in box),
+            axes=axes,
+        )
+        for box in itertools.product(*placed)
+    )
+    return Logical(name, shape, pieces)
+
+
+def _runs(tensor: Any) -> list[list[range]] | None:
+    """For each dimension of a DTensor, the indices held here. None outside its mesh."""
+    mesh = tensor.device_mesh
+    coordinate = mesh.get_coordinate()
+    runs = [[range(length)] for length in tensor.shape]
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if placement.is_replicate():
+            continue
+        if placement.is_partial():
+            raise ValueError(f"it is {placement!r}, so no rank holds its values; reduce it first")
+        if type(placement).__name__ not in ("Shard", "_StridedShard"):
+            raise ValueError(f"its placement {placement!r} is not supported")
+        if coordinate is not None:
+            held = runs[placement.dim]
+            # A strided shard takes its chunk from each of `split_factor` chunks.
+            factor = getattr(placement, "split_factor", 1)
+            runs[placement.dim] = _joined(
+                run
+                for part in range(factor)
+                for run in _chunk(
+                    _chunk(held, part, factor), coordinate[mesh_dim], mesh.size(mesh_dim)
+                )
+            )
+    return None if coordinate is None else runs
+
+
+def _chunk(runs: list[range], index: int, count: int) -> list[range]:
+    """`torch.chunk(indices, count)[index]`, for indices given as runs."""
+    length = -(-sum(map(len, runs)) // count)
+    start = index * length
+    chunk = []
+    for run in runs:
+        chunk.append(run[max(start, 0) : max(start + length, 0)])
+        start -= len(run)
+    return chunk
+
+
+def _joined(runs: Iterable[range]) -> list[range]:
+    joined: list[range] = []
+    for run in filter(None, runs):
+        if joined and joined[-1].stop == run.start:
+            run = range(joined.pop().start, run.stop)
+        joined.append(run)
+    return joined
