@@ -1,0 +1,32 @@
+"""Timelines of the pipeline's stages, for benchmarks and profilers."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+Event = tuple[str, float, float]
+
+_recordings: dict[int, list[Event]] = {}
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Event]]:
+    """A list that fills with this process's (stage, start, end), on the monotonic clock."""
+    events: list[Event] = []
+    _recordings[id(events)] = events
+    try:
+        yield events
+    finally:
+        del _recordings[id(events)]
+
+
+@contextlib.contextmanager
+def span(stage: str) -> Iterator[None]:
+    start = time.monotonic()
+    try:
+        yield
+    finally:
+        for events in list(_recordings.values()):
+            events.append((stage, start, time.monotonic()))

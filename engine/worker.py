@@ -1,0 +1,74 @@
+"""Threads that run kernels, so that the event loop never waits for them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from sparsesync.control.errors import UsageError
+from sparsesync.control.tasks import finished
+from sparsesync.kernels import select
+from sparsesync.kernels.interface import Kernels
+
+T = TypeVar("T")
+
+
+class Toolbox(dict[torch.device, Kernels]):
+    """One thread's kernels, by device."""
+
+    #: The caller's setting: torch keeps it per thread, so a worker cannot ask for it.
+    threads: int | None = None
+
+    def __missing__(self, device: torch.device) -> Kernels:
+        try:
+            self[device] = kernels = select.kernels_for(device, self.threads)
+        except RuntimeError as error:
+            raise UsageError(str(error)) from error
+        return kernels
+
+
+class Order:
+    """The caller's current streams, and how far they had got. Make it on the calling thread."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._streams = {d: torch.cuda.current_stream(d) for d in devices if d.type == "cuda"}
+        self._events = {device: s.record_event() for device, s in self._streams.items()}
+
+    def apply(self, tools: Toolbox) -> None:
+        """Make kernels wait for what the caller had queued."""
+        for device, event in self._events.items():
+            tools[device].follow(event)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Run a model's own callbacks on the caller's streams."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for stream in self._streams.values():
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    def drain(self) -> None:
+        """Wait for what such callbacks have queued."""
+        for stream in self._streams.values():
+            stream.synchronize()
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.tools = Toolbox()
+        self.tools.threads = torch.get_num_threads()
+        self._pool = ThreadPoolExecutor(1, f"sparsesync-{name}")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Jobs run in order. A cancelled caller still waits for its job, which may hold buffers."""
+        return await finished(asyncio.get_running_loop().run_in_executor(self._pool, work))
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        self.tools.clear()
