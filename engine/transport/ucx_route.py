@@ -39,8 +39,8 @@ def _largest_messages(endpoint_info: str, memory: str) -> tuple[str, str]:
     in_table = False
     for line in endpoint_info.splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
-        if len(cells) == 2:
-            in_table = f"ucp_tag_send* from {memory}" in cells[1]
+        if len(cells) in (1, 2):  # A title: UCX 1.22 gives it rows of its own.
+            in_table = f"ucp_tag_send* from {memory}" in cells[-1]
         elif in_table and len(cells) == 3 and cells[0].endswith("..inf"):
             return cells[1], cells[2]
     return "", ""
