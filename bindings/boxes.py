@@ -123,8 +123,12 @@ def follow(tensor: Logical, steps: Sequence[Step], stars: Sequence[str] = ()) ->
     """Applies `steps` in turn. Each `*` in a new name takes the next of `stars`."""
     tensors = [tensor]
     for step in steps:
-        tensors = [new for old in tensors for new in _follow_one(old, step)]
-    return [new if new.name == tensor.name else _filled(new, stars) for new in tensors]
+        tensors = [
+            new if new.name == old.name else _filled(new, stars)
+            for old in tensors
+            for new in _follow_one(old, step)
+        ]
+    return tensors
 
 
 def _follow_one(tensor: Logical, step: Step) -> list[Logical]:

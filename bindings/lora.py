@@ -79,8 +79,8 @@ class Merger:
             for adapter in adapters:
                 with torch.autocast(merged.device.type, enabled=False):
                     delta = layer.get_delta_weight(adapter)
-                # PEFT adds a linear layer's delta at its own precision, and casts any other first.
-                if _kind(layer) != "Linear":
+                # PEFT adds a delta at its own precision, except to an embedding.
+                if _kind(layer) == "Embedding":
                     delta = delta.to(merged.dtype)
                 for piece in pieces:
                     spans = zip(piece.offset, piece.size, strict=True)

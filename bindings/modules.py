@@ -29,7 +29,7 @@ def weights_of(model: Model, dtype: Dtypes = None) -> Weights:
     if isinstance(model, Weights) and dtype is None:
         return model
     if isinstance(model, Weights) and not isinstance(model, Described):
-        raise UsageError(f"dtype= does not apply to {type(model).__name__}, which sets its own")
+        raise UsageError("these weights set their own dtypes; with fp8(), pass dtype= to that")
     weights = described(model)
     return weights if dtype is None else weights.serving(dtype)
 
