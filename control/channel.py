@@ -58,9 +58,9 @@ class Channel:
             return
         try:
             data = wire.encode(message)
-        except FormatError as error:
+        except Exception as error:
             log.error("closing the connection to %s: %s", self.peer, error)
-            self.stream.close(error)
+            self.stream.close(FormatError(str(error)))
             return
         if self.stream.queued_bytes + len(data) > MAX_QUEUED_BYTES:
             self.stream.abort(TransportError(f"it left over {MAX_QUEUED_BYTES} bytes unread"))

@@ -65,6 +65,7 @@ class Stream:
         self._length = 0  # of the frame being read; 0 while its header is
         self._offset = 0
         self._reading = False
+        self._read_is_due = False
         self._queue: deque[tuple[memoryview, Callable[[], None] | None]] = deque()
         self._blocked = False
         self._writable = True
@@ -95,7 +96,7 @@ class Stream:
         if not self._reading and not self.released.is_set():
             self._reading = True
             self._loop.add_reader(self._descriptor, self._read)
-            self._loop.call_soon(self._read)  # TLS may hold bytes that the socket no longer shows
+            self._read_soon()
 
     def close(self, cause: Error) -> None:
         """End now for the sink, but give the peer a bounded time to take what was written.
@@ -151,7 +152,18 @@ class Stream:
                 self.abort(TransportError(error.strerror or str(error)))
             if budget <= 0:
                 break
-        self._loop.call_soon(self._read)
+        self._read_soon()
+
+    def _read_soon(self) -> None:
+        """Read without waiting for the socket: TLS may hold bytes that it no longer shows."""
+
+        def read() -> None:
+            self._read_is_due = False
+            self._read()
+
+        if not self._read_is_due:
+            self._read_is_due = True
+            self._loop.call_soon(read)
 
     def _read_once(self) -> int:
         if self.cause is not None:

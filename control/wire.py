@@ -94,7 +94,7 @@ def _dump(value: object) -> bytes:
         _check_size(len(body) + 2)
         if len(body) > MAX_ITEMS:
             _parse(memoryview(body))
-    except (_Misfit, ValueError) as error:
+    except (_Misfit, ValueError, OverflowError) as error:
         raise FormatError(f"cannot encode {_explain(cls, error)}") from None
     return body
 
@@ -138,6 +138,7 @@ def _parse(body: memoryview) -> object:
         max_array_len=MAX_ITEMS,
         max_map_len=MAX_ITEMS,
         max_ext_len=0,
+        ext_hook=lambda code, data: _refuse("no extension type", data),
     )
 
 
