@@ -7,10 +7,6 @@ A UCX listener takes connections on every interface, so a connection is nothing 
     both ways                 a probe, from the memory that the lane will use
 
 The probes make UCX choose its protocols, so that each end can read its real route.
-
-Tags match across a whole worker, and UCX lets a short message fill a long buffer in silence. So a
-tag holds the receiver's link id, the message's number and its length: a message can land only in
-the buffer that was meant for it.
 """
 
 from __future__ import annotations
@@ -21,6 +17,7 @@ import os
 import secrets
 import socket
 import struct
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -28,11 +25,11 @@ import torch
 
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.engine.transport import ucx_driver
-from sparsesync.engine.transport.interface import TICKET_BYTES, Lane, Route
+from sparsesync.engine.transport.interface import TICKET_BYTES, Lane
 from sparsesync.engine.transport.staging import StagedLane
 from sparsesync.engine.transport.ucx_driver import Endpoint, Worker
 from sparsesync.engine.transport.ucx_fabric import rdma_ports
-from sparsesync.engine.transport.ucx_route import route_of
+from sparsesync.engine.transport.ucx_lane import LINK_BITS, UcxLane
 from sparsesync.engine.transport.ucx_settings import pci_address, settings_for
 
 logger = logging.getLogger("sparsesync")
@@ -41,69 +38,11 @@ MAGIC = b"SSUX"
 VERSION = 1
 GREETING = struct.Struct(f"<4sI{TICKET_BYTES}sI")  # magic, version, ticket, link id
 PROBE_BYTES = 16 << 10  # Large enough to travel as buckets do.
-LINK_BITS, NUMBER_BITS, LENGTH_BITS = 24, 16, 24
 
 MOST_UNADMITTED = 128
 GREETING_SECONDS = 10.0
 EARLY_SECONDS = 2.0  # How long a ticket may arrive before the `accept` that expects it.
 CONNECT_SECONDS = 30.0
-
-
-def tag_of(link: int, number: int, length: int) -> int:
-    numbered = link << NUMBER_BITS | number % (1 << NUMBER_BITS)
-    return numbered << LENGTH_BITS | length % (1 << LENGTH_BITS)
-
-
-_ANY_LENGTH = tag_of((1 << LINK_BITS) - 1, -1, 0)
-_ANY_MESSAGE = tag_of((1 << LINK_BITS) - 1, 0, 0)
-
-
-class UcxLane:
-    def __init__(self, worker: Worker, endpoint: Endpoint, link: int, peer_link: int) -> None:
-        self.route = Route("ucx")
-        self.copied_bytes = 0
-        self._worker = worker
-        self._endpoint = endpoint
-        self._link = link
-        self._peer_link = peer_link
-        self._sends = 0
-        self._receives = 0
-        self._awaited: list[int] = []  # the tags of the receives in flight, oldest first
-        self._closed = False
-        endpoint.on_tick = self._check_length
-
-    async def send(self, buffer: torch.Tensor) -> None:
-        _check(buffer)
-        tag = tag_of(self._peer_link, self._sends, buffer.numel())
-        self._sends += 1
-        await self._endpoint.send(buffer, tag)
-
-    async def receive(self, buffer: torch.Tensor) -> None:
-        _check(buffer)
-        tag = tag_of(self._link, self._receives, buffer.numel())
-        self._receives += 1
-        self._awaited.append(tag)
-        try:
-            await self._endpoint.receive(buffer, tag)
-        finally:
-            self._awaited.remove(tag)
-
-    async def close(self) -> None:
-        await self._endpoint.close()
-        if not self._closed:
-            self._closed = True
-            self._worker.discard_unmatched(tag_of(self._link, 0, 0), _ANY_MESSAGE)
-
-    def _check_length(self) -> None:
-        """A message of the wrong length matches no receive, which would wait for ever."""
-        if self._awaited and self._worker.has_unmatched(self._awaited[0], _ANY_LENGTH):
-            self._endpoint.abort("the peer sent a buffer of another length than was expected")
-
-
-def _check(buffer: torch.Tensor) -> None:
-    """UCX is given an address and a length, and knows nothing of strides."""
-    if buffer.dtype != torch.uint8 or not buffer.is_contiguous() or not buffer.numel():
-        raise UsageError("a lane takes contiguous, non-empty uint8 tensors")
 
 
 class UcxTransport:
@@ -129,6 +68,7 @@ class UcxTransport:
         self._newly_expected = asyncio.Event()
         self._admissions: set[asyncio.Task[None]] = set()
         self._unadmitted: dict[Endpoint, asyncio.Task[None]] = {}  # oldest first
+        self._lanes: weakref.WeakSet[UcxLane] = weakref.WeakSet()
         self._next_link = secrets.randbits(LINK_BITS)
         self._closed = False
 
@@ -169,7 +109,7 @@ class UcxTransport:
                     link = self._new_link()
                     await _greet(endpoint, ticket, link)
                     _, peer_link = await _read_greeting(endpoint)
-                    return await self._open_lane(endpoint, link, peer_link)
+                    return await self._open_lane(endpoint, link, peer_link, sending=False)
         except OSError as error:
             raise TransportError(
                 f"no UCX lane to {printable(host)}:{port}: {str(error) or 'no answer in time'}. "
@@ -183,8 +123,11 @@ class UcxTransport:
                 admitted.set_exception(TransportError("the transport was closed"))
         for task in self._admissions:
             task.cancel()
-        await asyncio.gather(*self._admissions, return_exceptions=True)
-        await self._worker.close()
+        try:
+            await asyncio.gather(*self._admissions, return_exceptions=True)
+            await asyncio.gather(*(lane.close() for lane in list(self._lanes)))
+        finally:
+            await self._worker.close()
 
     def _on_connection(self, endpoint: Endpoint) -> None:
         if self._closed:
@@ -210,7 +153,7 @@ class UcxTransport:
                 async with asyncio.timeout(CONNECT_SECONDS):
                     link = self._new_link()
                     await _greet(endpoint, ticket, link)
-                    lane = await self._open_lane(endpoint, link, peer_link)
+                    lane = await self._open_lane(endpoint, link, peer_link, sending=True)
                 if admitted.done():
                     await lane.close()
                 else:
@@ -231,14 +174,12 @@ class UcxTransport:
                 await self._newly_expected.wait()
         return self._expected.pop(ticket)
 
-    async def _open_lane(self, endpoint: Endpoint, link: int, peer_link: int) -> Lane:
-        lane = UcxLane(self._worker, endpoint, link, peer_link)
-        outgoing, incoming = self._probe
-        probes = lane.send(outgoing), lane.receive(incoming)
-        for outcome in await asyncio.gather(*probes, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
-        lane.route = route_of(endpoint.describe(), "cuda" if self._probe.is_cuda else "host")
+    async def _open_lane(
+        self, endpoint: Endpoint, link: int, peer_link: int, *, sending: bool
+    ) -> Lane:
+        lane = UcxLane(self._worker, endpoint, link, peer_link, sending=sending)
+        await lane.open(*self._probe)
+        self._lanes.add(lane)
         return lane if self.moves_cuda else StagedLane(lane)
 
     def _new_link(self) -> int:

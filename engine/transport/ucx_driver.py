@@ -17,6 +17,7 @@ import ctypes
 import functools
 import importlib
 import logging
+import math
 import os
 import threading
 import time
@@ -53,6 +54,7 @@ _abandoned: list[_Request] = []  # Requests that UCX never completed: their buff
 class _Modules:
     core: Any
     array: Any
+    forget_cancelled: Callable[[ctypes.c_void_p], int]
 
 
 def load() -> None:
@@ -68,8 +70,10 @@ def _modules() -> _Modules:
     try:
         ucx_library.load_chosen_build()
         core = importlib.import_module("ucxx._lib.libucxx")
-        return _Modules(core, importlib.import_module("ucxx._lib.arr"))
-    except (ImportError, OSError, RuntimeError) as error:
+        # ucxx::Endpoint::getCancelingSize, which has no Python binding. See `Endpoint._release`.
+        forget = ctypes.CDLL(core.__file__)["_ZNK4ucxx8Endpoint16getCancelingSizeEv"]
+        return _Modules(core, importlib.import_module("ucxx._lib.arr"), forget)
+    except (ImportError, OSError, RuntimeError, AttributeError) as error:
         if isinstance(error, TransportError):
             raise
         raise TransportError(
@@ -199,10 +203,14 @@ class Worker:
             self._next_round = self._loop.call_soon(self._progress)
 
     async def close(self) -> None:
-        while self._endpoints:
+        while self._worker is not None:
+            self.wake()
+            self._worker.progress()  # It lets go of finished requests, and may take a connection.
+            if not self._endpoints:
+                self._release()
             await asyncio.gather(*(endpoint.close() for endpoint in list(self._endpoints)))
-        if self._worker is None:
-            return
+
+    def _release(self) -> None:
         self._loop.remove_reader(self._descriptor)
         for handle in (self._next_round, self._ticker):
             if handle is not None:
@@ -248,6 +256,7 @@ class Endpoint:
         self._core = worker._core
         self._handle = handle
         self._requests: list[_Request] = []
+        self._give_up_at = math.inf
         self.failure: str | None = None
         self.on_tick: Callable[[], None] | None = None
         worker._endpoints.add(self)
@@ -350,16 +359,22 @@ class Endpoint:
                 request.done.set_result(self.failure)
             _abandoned.extend(self._requests)
             self._requests.clear()
-        if not self._requests:
-            self._handle = None
-            self._owner._endpoints.discard(self)
+        if not self._requests and self._handle is not None:
+            self._release()
+
+    def _release(self) -> None:
+        # A closed endpoint and the requests that it cancelled refer to each other, which would
+        # keep the whole worker open for ever. Only counting them makes it drop the finished ones.
+        _modules().forget_cancelled(ctypes.c_void_p(self._handle.ucxx_ptr))
+        self._handle = None
+        self._owner._endpoints.discard(self)
 
     def _diagnose(self, symptom: str) -> str:
         """A request on a dead endpoint says only "cancelled" or "truncated"; find the cause."""
         try:
             self._handle.raise_on_error()
         except self._core.UCXUnreachableError:
-            return "the two sides share no UCX transport that reaches the other"
+            return "UCX has no path to it (do UCX_TLS and UCX_NET_DEVICES allow its interface?)"
         except self._core.UCXError as error:
             symptom = str(error).rpartition("error: ")[2]
         return f"the peer is gone or closed the connection (UCX: {symptom})"

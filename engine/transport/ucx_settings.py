@@ -21,11 +21,13 @@ _DEFAULTS = {
     "TCP_TX_SEG_SIZE": "1M",
     "TCP_RX_SEG_SIZE": "1M",
     # Connections are set up over TCP, as the control channel is, so the publisher's address need
-    # not belong to the fabric. Data still takes the best path.
-    "SOCKADDR_TLS_PRIORITY": "tcp",
+    # not belong to the fabric. Data still takes the best path. UCX can do that only through an
+    # interface that its TCP transport may use; where the user forbade that, it tries rdmacm.
+    "SOCKADDR_TLS_PRIORITY": "tcp,rdmacm",
 }
-# UCX would otherwise prefer shared memory or NVLink to a local peer, or settle for TCP.
-_ONLY_RDMA = "^tcp,sm,self,cuda_ipc"
+# UCX would otherwise reach a local peer by shared memory or NVLink. TCP has to stay for setting up
+# connections, so it is made to look too slow to carry anything that RDMA could.
+_ONLY_RDMA = {"TLS": "^sm,self,cuda_ipc", "TCP_MAX_BW": "1MBps"}
 # Variables that reach the same setting by a wider or narrower name.
 _ALSO_SET_BY = {
     "MM_ERROR_HANDLING": ("SYSV_ERROR_HANDLING", "POSIX_ERROR_HANDLING"),
@@ -49,12 +51,11 @@ def settings_for(
         ports = nearest_ports(ports, gpu_address, sysfs)
     settings = {**_DEFAULTS, "MAX_RNDV_RAILS": str(min(max(len(ports), 1), MOST_RAILS))}
     if ports and len(ports) < len(found):
-        # The TCP devices stay, for peers that are not on the fabric.
+        # The TCP devices stay, to set up connections and for peers that are not on the fabric.
         tcp = [resource[4:] for resource in resources if resource.startswith("tcp/")]
-        names = [port.name for port in ports] + ([] if only_rdma else tcp)
-        settings["NET_DEVICES"] = ",".join(names)
+        settings["NET_DEVICES"] = ",".join([port.name for port in ports] + tcp)
     if only_rdma:
-        settings["TLS"] = _ONLY_RDMA
+        settings.update(_ONLY_RDMA)
     return {
         name: value
         for name, value in settings.items()
