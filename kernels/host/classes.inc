@@ -1,0 +1,87 @@
+// Exponent classes, and an index that turns a position into a rank within its class and back.
+
+constexpr u8 NO_CLASS = 15;  // for the places past the end of a segment
+
+template <class T>
+struct Codec {
+    int shift;
+    T exponent_mask, magnitude_mask;
+
+    explicit Codec(const Element& element)
+        : shift(element.exponent_shift),
+          exponent_mask(T((1 << element.exponent_bits) - 1)),
+          magnitude_mask(element.exponent_bits ? T(T(-1) >> 1) : 0) {}
+
+    T exponent(T bits) const { return T(bits >> shift) & exponent_mask; }
+
+    // Floats as integers in numeric order. It is its own inverse.
+    T ordered(T bits) const {
+        return bits ^ (T(std::make_signed_t<T>(bits) >> (8 * sizeof(T) - 1)) & magnitude_mask);
+    }
+
+    void classify(const T* __restrict elements, i64 count, u32 low, u8* __restrict classes) const {
+        // A header may start the window above every exponent, and beyond what T holds.
+        const T floor = T(std::min<u64>(low, exponent_mask));
+        i64 i = classify_vectors(elements, count, shift, exponent_mask, floor, classes);
+        for (const Codec codec = *this; i < count; ++i) {
+            const T above = std::max(codec.exponent(elements[i]), floor) - floor;
+            classes[i] = u8(std::min<T>(above, CLASSES - 1));
+        }
+    }
+};
+
+u64 low_bits(u64 value, u32 count) { return value & ((u64(1) << count) - 1); }
+
+// How many bits of the mask are set before this place.
+u32 rank_in(const RankedMask& mask, u32 place) {
+    return mask.before[place / 64] + popcount(low_bits(mask.bits[place / 64], place % 64));
+}
+
+// The place of the bit that has `rank` set bits before it.
+u32 select_in(const RankedMask& mask, u32 rank) {
+    const u32 word = word_of_rank(mask, rank);
+    return 64 * word + select_bit(mask.bits[word], rank - mask.before[word]);
+}
+
+// The members of each class in one chunk. Chunks are indexed in order.
+struct ClassIndex {
+    RankedMask members[CLASSES];
+    alignas(LINE) u8 classes[CHUNK];
+    // The ranks of a class's members in this chunk run from `first` up to `end`.
+    u32 first[CLASSES] = {}, end[CLASSES] = {};
+
+    template <class T>
+    void classify(const Codec<T>& codec, const T* chunk, int count, u32 low) {
+        codec.classify(chunk, count, low, classes);
+        std::fill(classes + count, classes + CHUNK, NO_CLASS);
+    }
+
+    // Indexes the classes that have a count. Requests the half of the next chunk that `scan` left.
+    template <class T>
+    void build(const u32* counts, Lookahead& lookahead) {
+        constexpr int LINES = CHUNK * sizeof(T) / LINE / 2;
+        Lookahead ahead = lookahead;
+        // Four bit planes cost a third of what twelve comparisons would.
+        alignas(LINE) u64 planes[4][WORDS];
+        for (int w = 0; w < WORDS; w += 4) {
+            ahead.request(LINES / 32);
+            for (int i = w; i < w + 4; ++i) split_planes(classes + 64 * i, &planes[0][i]);
+        }
+        for (int high = 0; high < CLASSES / 4; ++high) {
+            const u64 flip2 = high & 1 ? 0 : ~u64(0), flip3 = high & 2 ? 0 : ~u64(0);
+            RankedMask* const group = members + 4 * high;
+            for (int w = 0; w < WORDS; ++w) {
+                const u64 in_group = (planes[2][w] ^ flip2) & (planes[3][w] ^ flip3);
+                group[0].bits[w] = in_group & ~planes[1][w] & ~planes[0][w];
+                group[1].bits[w] = in_group & ~planes[1][w] & planes[0][w];
+                group[2].bits[w] = in_group & planes[1][w] & ~planes[0][w];
+                group[3].bits[w] = in_group & planes[1][w] & planes[0][w];
+            }
+        }
+        for (int c = 0; c < CLASSES; ++c) {
+            if (c < 8) ahead.request(LINES / 16);
+            first[c] = end[c];
+            if (counts[c]) end[c] += count_bits(members[c]);
+        }
+    }
+};

@@ -1,0 +1,194 @@
+// Reading and writing a segment's elements, whatever their strides and dtype in memory.
+
+u16 round_to_bfloat16(u32 bits, u16 nan) {
+    const u32 rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return u16(i32(bits & 0x7FFFFFFF) > 0x7F800000 ? nan : rounded);
+}
+
+constexpr int CAST_BLOCK = 256;
+
+// Converts up to CAST_BLOCK contiguous floats to the element's dtype, by way of float32.
+void convert(const void* source, int cast, int count, const Element& element, void* target) {
+    u32 buffer[CAST_BLOCK];
+    const u32* floats = static_cast<const u32*>(source);
+    if (cast != FLOAT32) {
+        const u16* const halves = static_cast<const u16*>(source);
+        if (cast == FLOAT16) {
+            widen_float16(halves, count, buffer);
+        } else {
+            for (int i = 0; i < count; ++i) buffer[i] = u32(halves[i]) << 16;
+        }
+        floats = buffer;
+    }
+    u16* const halves = static_cast<u16*>(target);
+    if (element.cast == FLOAT32) {
+        std::memcpy(target, floats, 4 * count);
+    } else if (element.cast == FLOAT16) {
+        narrow_to_float16(floats, count, halves);
+    } else {
+        const u16 nan = cast == FLOAT16 ? element.nan_of_float16 : element.nan_of_float32;
+        for (int i = 0; i < count; ++i) halves[i] = round_to_bfloat16(floats[i], nan);
+    }
+}
+
+template <class T>
+void gather(const u8* source, i64 step, i64 count, T* target) {
+    for (i64 i = 0; i < count; ++i) target[i] = load<T>(source + i * step);
+}
+
+// A place in a segment, which only moves forward. It always stands in a run: evenly spaced
+// elements, up to the end of a span or of a row of its box.
+template <class T>
+class Cursor {
+public:
+    explicit Cursor(const Segment& segment)
+        : element_(&segment.element),
+          span_(segment.spans),
+          last_(segment.spans + segment.span_count - 1) {
+        enter(0);
+    }
+
+    i64 run() const { return run_; }
+    i64 step() const { return step_; }  // in bytes
+    u8* address() const { return address_; }
+
+    // How many elements from here can be used where they lie.
+    i64 direct() const { return cast_ == NO_CAST && step_ == sizeof(T) ? run_ : 0; }
+
+    // Where to prefetch from, for a reader that has just taken a chunk.
+    Lookahead lookahead() const { return {address_}; }
+
+    void require_no_cast() const {
+        if (cast_ != NO_CAST) throw std::invalid_argument("a span with a cast cannot be written");
+    }
+
+    void skip(i64 count) {
+        if (count >= run_) return enter(run_end_ - run_ + count);
+        run_ -= count;
+        address_ += count * step_;
+    }
+
+    // The next elements, where they lie or else in `buffer`.
+    const T* read(i64 count, T* buffer) {
+        if (direct() < count) return copy_to(buffer, count), buffer;
+        const T* const elements = reinterpret_cast<const T*>(address_);
+        skip(count);
+        return elements;
+    }
+
+    // The same for the next chunk, which is filled up with zeros if fewer elements are left.
+    const T* read_chunk(i64 left, T* buffer) {
+        if (left >= CHUNK) return read(CHUNK, buffer);
+        copy_to(buffer, left);
+        std::fill(buffer + left, buffer + CHUNK, 0);
+        return buffer;
+    }
+
+    void copy_to(T* target, i64 count) {
+        for (i64 n; count > 0; target += n, count -= n) {
+            n = available(count);
+            if (cast_ != NO_CAST) {
+                convert_to(target, n);
+            } else if (step_ == sizeof(T)) {
+                std::memcpy(target, address_, n * sizeof(T));
+            } else {
+                gather(address_, step_, n, target);
+            }
+            skip(n);
+        }
+    }
+
+    void copy_from(const T* source, i64 count) {
+        for (i64 n; count > 0; source += n, count -= n) {
+            n = available(count);
+            require_no_cast();
+            if (step_ == sizeof(T)) {
+                std::memcpy(address_, source, n * sizeof(T));
+            } else {
+                u8* const target = address_;
+                for (i64 i = 0, step = step_; i < n; ++i) store(target + i * step, source[i]);
+            }
+            skip(n);
+        }
+    }
+
+    // How many of the next `count` elements are in this run.
+    i64 available(i64 count) const {
+        if (run_ == 0) throw std::invalid_argument("a segment is longer than its spans");
+        return std::min(count, run_);
+    }
+
+private:
+    static int width_of(i64 cast) { return cast == NO_CAST ? sizeof(T) : cast == FLOAT32 ? 4 : 2; }
+
+    // Moves to an offset from the start of the current span, which may lie in a later one.
+    void enter(i64 offset) {
+        for (; offset >= span_->count; ++span_) {
+            if (span_ == last_) {
+                run_ = 0;
+                run_end_ = offset;
+                return;
+            }
+            offset -= span_->count;
+        }
+        const Span& span = *span_;
+        if (span.ndim < 1 || span.ndim > MAX_DIMS || (span.cast && element_->cast == NO_CAST)) {
+            throw std::invalid_argument("a span's dimensions or cast are out of range");
+        }
+        const int last = int(span.ndim) - 1;
+        i64 index = span.first + offset, elements = 0;
+        run_ = span.count - offset;
+        for (int d = last; d > 0; --d) {
+            const i64 place = index % span.shape[d];
+            if (d == last) run_ = std::min(run_, span.shape[d] - place);
+            elements += place * span.strides[d];
+            index /= span.shape[d];
+        }
+        elements += index * span.strides[0];
+        cast_ = int(span.cast);
+        step_ = span.strides[last] * width_of(cast_);
+        address_ = reinterpret_cast<u8*>(span.address + elements * width_of(cast_));
+        run_end_ = offset + run_;
+    }
+
+    void convert_to(T* target, i64 count) const {
+        const int width = width_of(cast_);
+        for (i64 done = 0; done < count; done += CAST_BLOCK) {
+            const int n = int(std::min<i64>(CAST_BLOCK, count - done));
+            const u8* const source = address_ + done * step_;
+            u32 packed[CAST_BLOCK];
+            if (step_ == width) {
+                Lookahead{source, PREFETCH_BYTES}.request(n * width / LINE);
+            } else if (width == 4) {
+                gather(source, step_, n, packed);
+            } else {
+                gather(source, step_, n, reinterpret_cast<u16*>(packed));
+            }
+            const void* const floats = step_ == width ? static_cast<const void*>(source) : packed;
+            convert(floats, cast_, n, *element_, target + done);
+        }
+    }
+
+    const Element* element_;
+    const Span *span_, *last_;
+    u8* address_ = nullptr;
+    i64 step_ = 0, run_ = 0;
+    i64 run_end_ = 0;  // as an offset in the span
+    int cast_ = NO_CAST;
+};
+
+template <class T>
+void copy_segment(const Segment& source, const Segment& target) {
+    Cursor<T> from(source), to(target);
+    alignas(LINE) T buffer[CHUNK];
+    for (i64 left = source.length, n; left > 0; left -= n) {
+        n = std::min(left, to.direct());
+        if (n > 0) {
+            from.copy_to(reinterpret_cast<T*>(to.address()), n);
+            to.skip(n);
+        } else {
+            n = std::min<i64>(left, CHUNK);
+            to.copy_from(from.read(n, buffer), n);
+        }
+    }
+}
