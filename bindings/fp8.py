@@ -155,7 +155,7 @@ class BlockFp8(Weights):
         if not counts or self._group is None:
             return
         flat = torch.zeros(sum(counts.values()), dtype=torch.int32, device=_device(self._group))
-        parts = zip(counts, flat.split(list(counts.values())), strict=True)
+        parts = zip(counts, torch.split(flat, list(counts.values())), strict=True)
         held = [(peaks[name].view(-1), part) for name, part in parts if name in peaks]
         for peak, part in held:
             part.copy_(peak)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import operator
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -22,6 +23,9 @@ Model = nn.Module | Mapping[str, Any] | Weights
 Dtypes = torch.dtype | Mapping[str, torch.dtype] | None
 #: A pattern whose groups are its stars, and the steps for the tensors that it matches.
 Rule = tuple[re.Pattern[str], tuple[Step, ...]]
+
+_LAYOUT = operator.attrgetter("layout")
+_STRIDED = {torch.strided}
 
 
 def weights_of(model: Model, dtype: Dtypes = None) -> Weights:
@@ -102,9 +106,9 @@ class Described(Weights):
 
     def roots(self) -> Sequence[torch.Tensor]:
         roots = self.source.roots()
-        if not all(issubclass(kind, torch.Tensor) for kind in set(map(type, roots))):
-            self.entries()  # Raises, with their names.
-            return [root for root in roots if isinstance(root, torch.Tensor)]
+        # Anything else has no address for the engine to read.
+        if not all(map(_is_plain, set(map(type, roots)))) or set(map(_LAYOUT, roots)) - _STRIDED:
+            self.entries()  # Raises, with names and causes.
         return roots
 
     def shards(self) -> Sequence[Shard]:
@@ -196,6 +200,14 @@ def _collide(a: Entry, b: Entry) -> bool:
     return a.shape != b.shape or a.dtype != b.dtype or a.piece.overlaps(b.piece)
 
 
+def _is_plain(kind: type) -> bool:
+    return (
+        issubclass(kind, torch.Tensor)
+        and not issubclass(kind, nn.UninitializedParameter | nn.UninitializedBuffer)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
 def _check(name: str, tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise ValueError(f"it is {type(tensor).__name__}, not a tensor")
@@ -208,7 +220,7 @@ def _check(name: str, tensor: Any) -> None:
         raise ValueError("it is on the meta device, so it has no values")
     if local.layout != torch.strided or local.is_nested or local.is_quantized:
         raise ValueError("it is sparse, nested or quantized; only dense tensors are supported")
-    if type(local).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if not _is_plain(type(local)):
         raise ValueError(f"{type(local).__name__} does not keep its values in plain storage")
     if local.is_conj() or local.is_neg():
         raise ValueError("it is a lazily conjugated or negated view; resolve it first")

@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import sparsesync
 from sparsesync.bindings.modules import weights_of
 from sparsesync.bindings.transforms import fp8
 from sparsesync.control.errors import UsageError
@@ -97,6 +98,12 @@ def test_every_unusable_entry_is_listed_with_its_cause():
         lines = str(caught.value).splitlines()[1:]
         causes = ["meta", "sparse", r"c\x1b[2J: it is int", "FSDP1", "both", "lazy", "freed"]
         assert all(cause in line for cause, line in zip(causes, lines, strict=True))
+
+
+@pytest.mark.parametrize("odd", [None, torch.eye(2).to_sparse(), nn.UninitializedParameter()])
+def test_what_has_no_address_is_named_before_the_engine_reads_it(odd):
+    with pytest.raises(UsageError, match="w: it is"):
+        sparsesync.diff({"w": odd}, {"w": odd})
 
 
 def test_a_mapping_is_read_again_and_keeps_its_names():
