@@ -19,7 +19,7 @@ from sparsesync.control.stream import MIN_SILENCE_S, Stream
 
 __all__ = ["Channel", "Listener", "dial", "join_address", "listen", "parse_address"]
 
-HANDSHAKE_S = 10.0
+HANDSHAKE_S = 30.0  # a crowd of TLS handshakes shares one core, and all of them finish late
 MAX_HANDSHAKE_BYTES = 512
 MAX_PENDING = 2048
 MAX_QUEUED_BYTES = 2 * wire.MAX_MESSAGE_BYTES

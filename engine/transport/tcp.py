@@ -16,14 +16,13 @@ from dataclasses import dataclass, field
 import torch
 
 from sparsesync.control.access import Access
-from sparsesync.control.channel import Channel, dial, join_address
+from sparsesync.control.channel import HANDSHAKE_S, Channel, dial, join_address
 from sparsesync.control.errors import Error, TransportError, UsageError
 from sparsesync.control.wire import message
 from sparsesync.engine.transport.interface import Lane, Route
 from sparsesync.engine.transport.staging import StagedLane
 
 TICKET_GRACE_S = 2.0  # how long a connection may be ahead of the `accept` for its ticket
-ATTACH_S = 10.0
 
 
 @message(8)
@@ -99,7 +98,7 @@ class TcpTransport:
         try:
             channel.send(Admitted())
             with contextlib.suppress(TimeoutError, TransportError):
-                async with asyncio.timeout(ATTACH_S):
+                async with asyncio.timeout(HANDSHAKE_S):
                     answer = await channel.receive()
                 if isinstance(answer, Ready) and not channel.closed and not arrival.done():
                     lane = _TcpLane(channel, self._lanes, sending=True)
@@ -118,7 +117,7 @@ class TcpTransport:
         try:
             channel.send(Attach(ticket))
             try:
-                async with asyncio.timeout(ATTACH_S):
+                async with asyncio.timeout(HANDSHAKE_S):
                     answer = await channel.receive()
             except TimeoutError:
                 raise TransportError(f"{channel.peer} did not answer a lane's ticket") from None

@@ -350,3 +350,18 @@ async def test_a_stopped_process_is_caught_but_blames_nobody(server_s):
         finally:
             child.kill()
             await child.wait()
+
+
+@on_both_loops
+async def test_a_listener_outlives_a_shortage_of_descriptors(caplog):
+    caplog.clear()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with serving(handler=echo) as listener:
+        with socket.create_connection(("127.0.0.1", listener.port)):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            try:
+                await asyncio.sleep(0.15)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        await assert_echoes(listener)
+    assert caplog.text.count("cannot accept") == 1
