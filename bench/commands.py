@@ -1,5 +1,238 @@
-"""`sparsesync bench`: the options of each benchmark."""
+"""`sparsesync bench`: the options of each benchmark. Each imports its work only when it runs."""
+
+from __future__ import annotations
+
+import importlib.util
+from dataclasses import asdict
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
 
 import typer
+from typer import Argument, Option
+
+from sparsesync.bench import units
+from sparsesync.bindings.demo.command import ModelOption, RateOption
+from sparsesync.control.errors import UsageError
 
 app = typer.Typer(no_args_is_help=True, help="Measure the codec, a whole sync, or the fabric.")
+
+
+class Device(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+Workload = Annotated[
+    str, Argument(help="A folder of successive checkpoints, or dense-8b or moe-50k (simulated).")
+]
+Size = Annotated[
+    str | None, Option(help="Of a simulated model.", show_default="256MB, or what fits a GPU")
+]
+Density = Annotated[
+    str | None,
+    Option(help="The share of a simulated model that a step changes.", show_default="1%"),
+]
+Where = Annotated[Device | None, Option(help="Where the tensors are.", show_default="a GPU if any")]
+Rounds = Annotated[int, Option(min=1, help="Timed repeats, after the warm-up.")]
+Threads = Annotated[
+    int | None, Option(min=1, help="For each process.", show_default="its share of the cores")
+]
+Require = Annotated[str | None, Option(help="Fail without rdma, or without gpudirect.")]
+Json = Annotated[bool, Option("--json", help="Print every sample as JSON, in place of the tables.")]
+Out = Annotated[Path | None, Option(help="A folder for the JSON and the plots.")]
+
+
+def _prepare(out: Path | None) -> None:
+    """Fail now, rather than after minutes of measuring."""
+    for module in "psutil", "xxhash", *(["matplotlib"] if out else []):
+        if not importlib.util.find_spec(module):
+            raise UsageError(f"the benchmarks need {module}: install sparsesync[bench]")
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+
+
+@app.command()
+def codec(
+    workload: Workload = "dense-8b",
+    size: Size = None,
+    density: Density = None,
+    device: Annotated[Device | None, Option(help="Only here.", show_default="both")] = None,
+    threads: Annotated[int, Option(min=1, help="For the host's kernels and torch.")] = 1,
+    rounds: Rounds = 5,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Bytes and speed of one delta, beside other encodings."""
+    _prepare(out)
+    import torch
+
+    from sparsesync.bench import codec, results, setting
+    from sparsesync.bench.workload import Source, open_workload
+    from sparsesync.bindings.demo.display import progress
+
+    torch.set_num_threads(threads)
+    best, runs = setting.device_type(device), []
+    with progress() as status:
+        for kind in [best] if device else dict.fromkeys(["cpu", best]):
+            sizes, densities = setting.simulation(workload, size, density, kind, models=4)
+            for source in (Source(workload, s, d) for s in sizes for d in densities):
+                runs.append(
+                    codec.measure(open_workload(source), torch.device(kind), rounds, status)
+                )
+    results.present("codec", {"runs": runs}, json, out)
+
+
+@app.command()
+def sync(
+    workload: Workload = "dense-8b",
+    rate: Annotated[
+        str | None,
+        Option(
+            help="Use TCP on a private link of this rate, such as 200mbit, 1gbit or unshaped.",
+            show_default="the real path",
+        ),
+    ] = None,
+    size: Size = None,
+    density: Density = None,
+    bucket_size: Annotated[str | None, Option(help="Such as 4MiB.")] = None,
+    subscribers: Annotated[
+        str | None, Option(help="Rollout processes.", show_default="1, or all other ranks")
+    ] = None,
+    methods: Annotated[
+        str, Option(help="Also: compact. The others are compared with the first.")
+    ] = "auto,plain,dense,index-value,broadcast",
+    device: Where = None,
+    transport: Annotated[str, Option(help="auto, ucx or tcp.")] = "auto",
+    require: Require = None,
+    threads: Threads = None,
+    rounds: Rounds = 9,
+    idle: Annotated[float, Option(min=0, max=600, help="Seconds of idling to watch.")] = 2,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Time from publish to the last commit, beside broadcasts.
+
+    To sweep --rate, --size, --density, --bucket-size or --subscribers, give it several values,
+    with commas between.
+    """
+    _prepare(out)
+    from sparsesync.bench import results, setting, sweep
+    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.world import launched
+    from sparsesync.bindings.demo.display import progress
+    from sparsesync.engine.transport.select import check_options
+
+    check_options(transport, require)
+    place, kind = launched(), setting.device_type(device)
+    names = units.several(sweep.method, methods)
+    counts = units.several(units.count, subscribers or str(place.size - 1 if place else 1))
+    models = 5 + len(names) * (1 + (1 if place else max(counts)))
+    sizes, densities = setting.simulation(workload, size, density, kind, models)
+    values = {
+        "link rate": units.several(units.rate, rate or "unshaped"),
+        "density": densities,
+        "bucket size": units.several(units.nbytes, bucket_size) if bucket_size else [None],
+        "model size": sizes,
+        "subscribers": counts,
+    }
+    link = {"transport": transport, "require": require}
+    cases = sweep.cases(workload, names, values, rounds=rounds, idle_s=idle, link=link)
+    job = Job("sync", list(map(asdict, cases)), kind, threads)
+    with progress() as status:
+        result = launch(job, 1 + max(counts), rate is not None, status)
+    if result:
+        results.present("sync", result | {"swept": sweep.swept(values)}, json, out)
+
+
+@app.command()
+def fabric(
+    sizes: Annotated[str, Option(help="Of the messages.")] = "64,4KiB,64KiB,1MiB,4MiB,64MiB",
+    rate: Annotated[str | None, Option(help="Use TCP on a private link of this rate.")] = None,
+    device: Annotated[Device | None, Option(help="cpu leaves out GPU memory.")] = None,
+    require: Require = None,
+    rounds: Rounds = 5,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Latency and bandwidth of UCX by message size."""
+    _prepare(out)
+    from sparsesync.bench import results, setting
+    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bindings.demo.display import progress
+    from sparsesync.engine.transport.select import check_options
+
+    check_options("ucx", require)
+    plan = {
+        "sizes": sorted(units.several(units.nbytes, sizes)),
+        "bits_per_s": units.rate(rate or "unshaped"),
+        "require": require,
+        "rounds": rounds,
+    }
+    job = Job("fabric", plan, setting.device_type(device))
+    with progress() as status:
+        result = launch(job, 2, rate is not None, status)
+    if result:
+        results.present("fabric", result, json, out)
+
+
+@app.command()
+def targets(
+    workload: Workload,
+    size: Size = None,
+    rounds: Rounds = 7,
+    idle: Annotated[float, Option(min=0.1, max=600, help="Seconds of idling to watch.")] = 5,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Every performance target of the project, in one run."""
+    _prepare(out)
+    from sparsesync.bench import results, setting, targets
+    from sparsesync.bindings.demo.display import progress
+
+    source = setting.one_source(workload, size, None)
+    with progress() as status:
+        result = targets.measure(source, rounds, idle, status)
+    results.present("targets", result, json, out)
+
+
+@app.command("workload")
+def describe(
+    workload: Workload,
+    size: Size = None,
+    density: Density = None,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """What a step changes by exponent, beside the simulation."""
+    _prepare(out)
+    from sparsesync.bench import codec, results, setting
+    from sparsesync.bench.workload import open_workload
+
+    source = setting.one_source(workload, size, density)
+    results.present("workload", codec.describe(open_workload(source)), json, out)
+
+
+@app.command()
+def record(
+    folder: Annotated[Path, Argument(help="Where the checkpoints go.")],
+    model: ModelOption = None,
+    warmup: Annotated[int, Option(min=0, help="Steps before the first checkpoint.")] = 20,
+    steps: Annotated[int, Option(min=1, help="Steps after it.")] = 4,
+    lr: RateOption = 1e-5,
+) -> None:
+    """Save successive checkpoints of a real GRPO run."""
+    from sparsesync.bench.record import record
+    from sparsesync.bindings.demo.display import progress
+
+    with progress() as status:
+        record(folder, model, warmup, steps, lr, status)
+
+
+@app.command()
+def show(file: Annotated[Path, Argument(help="A benchmark's JSON.")], out: Out = None) -> None:
+    """The tables and plots of a saved result."""
+    _prepare(out)
+    from sparsesync.bench import results
+
+    results.show_saved(file, out)

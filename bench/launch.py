@@ -1,0 +1,94 @@
+"""Run a job on several ranks: those of torchrun or Slurm, or else processes started here."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparsesync.bench import fabric, links, sync
+from sparsesync.bench.machine import machine
+from sparsesync.bench.world import Place, World, launched, meet
+from sparsesync.bindings.demo.children import Channel, Child, receive_any, serve
+from sparsesync.bindings.demo.display import Status
+from sparsesync.control.errors import UsageError
+
+Result = dict[str, Any]
+WORK: dict[str, Callable[[World, Any, Status], Result]] = {"sync": sync.run, "fabric": fabric.run}
+
+
+@dataclass(frozen=True)
+class Job:
+    work: str  # a key of WORK
+    plan: Any  # its argument, as JSON
+    device: str
+    #: For each rank. By default the ranks of a machine share its cores evenly.
+    threads: int | None = None
+
+
+def _take_part(job: Job, place: Place, namespace: str | None, status: Status) -> Result:
+    world = meet(place, job.device, namespace)
+    cores = len(os.sched_getaffinity(0))
+    neighbours = world.machines.count(world.machines[world.rank])
+    torch.set_num_threads(job.threads or max(1, cores // neighbours))
+    result = WORK[job.work](world, job.plan, status if world.rank == 0 else lambda _: None)
+    machines = {found["host"]: found for found in world.gather(machine())}
+    dist.destroy_process_group()
+    return result | {"machines": list(machines.values()), "threads": torch.get_num_threads()}
+
+
+def launch(job: Job, ranks: int, private: bool, status: Status) -> Result | None:
+    """The job's result; None on the ranks of torchrun or Slurm other than the first.
+
+    With `private`, the ranks talk TCP in a network namespace whose rate they may limit.
+    """
+    if place := launched():
+        if private:
+            raise UsageError("--rate makes links on one machine: omit it under torchrun or srun")
+        if ranks > place.size:
+            raise UsageError(f"this needs {ranks} ranks, but {place.size} were started")
+        result = _take_part(job, place, None, status)
+        return result if place.rank == 0 else None
+
+    status(f"starting {ranks} processes")
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="sparsesync-"))
+        network = stack.enter_context(links.namespace()) if private else None
+        environment = {"GLOO_SOCKET_IFNAME": "lo"}
+        if network:
+            # UCX would otherwise use shared memory or NVLink, around the limit and the counters.
+            environment["UCX_NET_DEVICES"] = "lo"
+            environment["UCX_TLS"] = "tcp,cuda_copy" if job.device == "cuda" else "tcp"
+        children = []
+        for rank in range(ranks):
+            prefix = network.enter if network else ()
+            child = Child(f"rank {rank}", "sparsesync.bench.launch", prefix, environment)
+            children.append(stack.enter_context(child))
+            place = Place(rank, ranks, rank, f"file://{folder}/rendezvous", "127.0.0.1")
+            child.send(job=asdict(job), place=asdict(place), namespace=network and network.identity)
+        # No deadline is needed here: each of the ranks' own waits has one.
+        while "result" not in (message := receive_any(children, None)[1]):
+            status(message["status"])
+        for child in children:
+            child.finish()
+    answer: Result = message["result"]
+    return answer
+
+
+def _child(parent: Channel) -> None:
+    order = parent.receive()
+    job, place = Job(**order["job"]), Place(**order["place"])
+    result = _take_part(job, place, order["namespace"], lambda text: parent.send(status=text))
+    if place.rank == 0:
+        parent.send(result=result)
+    parent.receive()  # leaving before the parent hangs up would look like a failure
+
+
+if __name__ == "__main__":
+    serve(_child)
