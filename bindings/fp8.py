@@ -27,7 +27,7 @@ _FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FP8).max
 _SUFFIX = "_scale_inv"
 #: Elements widened to float32 at once, and magnitudes reduced at once.
-_BAND = 1 << 22
+_BAND = 1 << 20
 
 
 class BlockFp8(Weights):
@@ -42,7 +42,6 @@ class BlockFp8(Weights):
         self._patterns = patterns
         self._block = block
         self._group = group
-        # Entries hold no tensors and their boxes never change, so these last.
         self._chosen: dict[str, list[Entry]] = {}
         self._straddling: dict[str, Index] | None = None
         self._scales: dict[str, torch.Tensor] = {}
@@ -118,8 +117,8 @@ class BlockFp8(Weights):
     @torch.no_grad()
     def prepare(self) -> None:
         self._inner.prepare()
+        self._choose(self._inner.entries())
         if self._straddling is None:
-            self._choose(self._inner.entries())
             self._straddling = self._agree()
         peaks = {name: self._peaks(entries) for name, entries in self._chosen.items()}
         batch: dict[str, int] = {}

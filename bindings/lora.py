@@ -8,8 +8,6 @@ and round differently. The factors are small, so gathering them is cheap.
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +19,7 @@ from sparsesync.bindings.wrappers import Path, Slot, Tree, module_at
 from sparsesync.control.errors import UsageError, listing
 
 _LAYERS = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
+_BAND = 1 << 18
 
 
 class Merger:
@@ -29,17 +28,11 @@ class Merger:
         #: For each PEFT layer, a stand-in with whole factors, and the adapters to merge.
         self._layers: dict[Path, tuple[Any, list[str]]] = {}
 
-    def plan(self, tree: Tree) -> dict[str, Callable[[], torch.Tensor]]:
-        """By name, what makes the merged local values of each adapted tensor."""
-        self._check(tree)
-        merged: dict[str, Callable[[], torch.Tensor]] = {}
-        for slot in tree.slots:
-            layers = [at for at in slot.tuners if _target(module_at(self._root, at)) == slot.key]
-            if layers:
-                merged[slot.name] = functools.partial(self._merged, slot, layers)
-        return merged
+    def layers_over(self, slot: Slot) -> list[Path]:
+        """The PEFT layers that adapt this tensor."""
+        return [at for at in slot.tuners if _target(module_at(self._root, at)) == slot.key]
 
-    def _check(self, tree: Tree) -> None:
+    def check(self, tree: Tree) -> None:
         problems = [
             f"{'.'.join(path)}: {problem}"
             for path in tree.adapters
@@ -52,7 +45,7 @@ class Merger:
     @torch.no_grad()
     def gather(self, tree: Tree) -> None:
         """Takes the adapters as they are now. Every rank gathers the same factors in order."""
-        self._check(tree)
+        self.check(tree)
         self._layers = {}
         for path, slots in tree.adapters.items():
             layer = module_at(self._root, path)
@@ -70,23 +63,31 @@ class Merger:
             self._layers[path] = (stand_in, adapters)
 
     @torch.no_grad()
-    def _merged(self, slot: Slot, layers: list[Path]) -> torch.Tensor:
+    def merged(self, slot: Slot) -> torch.Tensor:
+        """A copy of the local tensor, with the adapters of the last `gather` added."""
         tensor = slot.read(module_at(self._root, slot.path))
         merged: torch.Tensor = local_of(tensor).clone()
         pieces = stored(slot.name, tensor).pieces
-        for path in layers:
+        for path in self.layers_over(slot):
             layer, adapters = self._layers[path]
             for adapter in adapters:
                 with torch.autocast(merged.device.type, enabled=False):
                     delta = layer.get_delta_weight(adapter)
                 # PEFT adds a delta at its own precision, except to an embedding.
-                if _kind(layer) == "Embedding":
-                    delta = delta.to(merged.dtype)
+                dtype = merged.dtype if _kind(layer) == "Embedding" else delta.dtype
                 for piece in pieces:
                     spans = zip(piece.offset, piece.size, strict=True)
-                    part = delta[tuple(slice(at, at + length) for at, length in spans)]
-                    piece.view(merged).add_(part.to(merged.device))
+                    box = tuple(slice(at, at + length) for at, length in spans)
+                    _add(piece.view(merged), delta[box], dtype)
+                del delta  # Before the next adapter's is made.
         return merged
+
+
+def _add(target: torch.Tensor, delta: torch.Tensor, dtype: torch.dtype) -> None:
+    """In bands of rows, because adding across dtypes makes two widened copies on a CPU."""
+    rows = max(1, _BAND // target[0].numel())
+    for ours, theirs in zip(torch.split(target, rows), torch.split(delta, rows), strict=True):
+        ours.add_(theirs.to(ours.device, dtype))
 
 
 def _whole(factor: Any) -> Any:

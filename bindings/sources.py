@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch import nn
 from sparsesync.bindings.boxes import Placed, Step, local_of
 from sparsesync.bindings.checkpoint_names import CheckpointNames
 from sparsesync.bindings.lora import Merger
-from sparsesync.bindings.wrappers import Path, Slot, module_at, walk
+from sparsesync.bindings.wrappers import Path, module_at, walk
 from sparsesync.control.errors import UsageError, listing
 
 #: Parts of a name that only a wrapper produces. "module" and "model" could be the user's own.
@@ -107,6 +108,8 @@ class ModuleSource(Source):
         """Flattens the paths into a list of hops, which is far quicker to follow than a walk."""
         tree = self._tree = walk(self._root)
         self._slots = tree.slots + [slot for own in tree.adapters.values() for slot in own]
+        # Whoever keeps a `Stored` finds its tensor by name, so that later wrapping does no harm.
+        self._by_name = {slot.name: slot for slot in self._slots}
         self._hops: list[tuple[int, str]] = []
         numbers: dict[Path, int] = {(): 0}
 
@@ -137,26 +140,34 @@ class ModuleSource(Source):
     def stored(self) -> list[Stored]:
         self._walk()
         slots = self._tree.slots if self._merge else self._slots
-        merged = self._merger.plan(self._tree) if self._merge else {}
-        shapes = {slot.name: self._get(slot) for slot in self._tree.slots}
+        if self._merge:
+            self._merger.check(self._tree)
+        tensors = {slot.name: self._get(slot.name) for slot in self._tree.slots}
         models = {prefix: module_at(self._root, at) for prefix, at in self._tree.pretrained.items()}
-        steps = self._names.steps(models, shapes)
+        steps = self._names.steps(models, tensors)
         return [
             Stored(
                 name=slot.name,
-                get=functools.partial(self._get, slot),
+                get=functools.partial(self._get, slot.name),
                 is_parameter=slot.is_parameter,
                 steps=steps.get(slot.name, ()),
-                values=merged.get(slot.name),
+                values=functools.partial(self._merged, slot.name)
+                if self._merge and self._merger.layers_over(slot)
+                else None,
             )
             for slot in slots
         ]
 
-    def _get(self, slot: Slot) -> Any:
+    def _get(self, name: str) -> Any:
+        slot = self._by_name[name]
         return slot.read(module_at(self._root, slot.path))
 
+    def _merged(self, name: str) -> torch.Tensor:
+        return self._merger.merged(self._by_name[name])
+
     def prepare(self) -> None:
-        if self._merge:
+        if self._merge and "peft" in sys.modules:
+            self.tensors()  # Notices adapters that were added or switched since the last call.
             self._merger.gather(self._tree)
 
     def written(self) -> None:
