@@ -1,0 +1,102 @@
+import json
+import resource
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from sparsesync.bindings import checkup
+from sparsesync.bindings.checkup import Finding, Status
+from sparsesync.bindings.doctor import doctor
+from sparsesync.engine.transport import select
+from sparsesync.engine.transport.ucx_fabric import rdma_ports
+from support.sysfs import add_adapter
+
+
+def run(*arguments):
+    app = typer.Typer()
+    app.command()(doctor)
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def findings_of(result):
+    report = json.loads(result.stdout)
+    assert report["version"] == 1
+    return {finding["check"]: finding for finding in report["findings"]}
+
+
+def test_this_host_is_examined_with_a_real_transfer():
+    result = run("--json")
+    findings = findings_of(result)
+    assert {"UCX", "transports", "RDMA", "memlock", "GPU", "GPUDirect", "CuPy"} < set(findings)
+    assert "tcp/lo" in findings["transports"]["detail"]
+    assert findings["transfer"]["status"] == findings["host kernels"]["status"] == "ok"
+    for finding in findings.values():
+        assert set(finding) == {"check", "status", "detail", "remedy"}
+        assert bool(finding["remedy"]) == (finding["status"] != "ok")
+
+
+def test_rdma_hardware_that_ucx_does_not_use_is_a_problem(tmp_path, monkeypatch):
+    add_adapter(tmp_path, "mlx5_0")
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    for module in (checkup, select):
+        monkeypatch.setattr(module, "rdma_ports", lambda: rdma_ports(tmp_path))
+    result = run("--json")
+    finding = findings_of(result)["RDMA"]
+    assert (result.exit_code, finding["status"]) == (1, "problem")
+    assert "mlx5_0:1" in finding["detail"] and "UCX" in finding["remedy"]
+
+
+def test_a_ucx_that_cannot_start_is_reported_beside_the_rest(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "[red]\x1b")
+    result = run()
+    assert result.exit_code == 1
+    assert r"UCX_TLS=[red]\x1b" in result.stdout and "host kernels" in result.stdout
+
+
+def test_notes_alone_do_not_fail(monkeypatch):
+    note = Finding("GPU", Status.NOTE, "none", "install one")
+    monkeypatch.setattr(checkup, "examine", lambda: [note])
+    result = run()
+    assert (result.exit_code, result.stdout.split()) == (0, "note GPU none -> install one".split())
+
+
+def test_a_port_that_is_down_is_a_problem_only_if_all_are(tmp_path):
+    add_adapter(tmp_path, "mlx5_0", state="2: INIT")
+    (finding,) = checkup.check_ports(rdma_ports(tmp_path))
+    assert finding.status is Status.PROBLEM and "subnet manager" in finding.remedy
+    add_adapter(tmp_path, "mlx5_1")
+    assert [finding.status for finding in checkup.check_ports(rdma_ports(tmp_path))] == [
+        Status.NOTE,
+        Status.OK,
+    ]
+
+
+def test_memlock_matters_with_rdma():
+    assert checkup.check_memlock(resource.RLIM_INFINITY, True).status is Status.OK
+    assert checkup.check_memlock(8 << 20, False).status is Status.NOTE
+    assert checkup.check_memlock(8 << 20, True).status is Status.PROBLEM
+
+
+def test_gpudirect_needs_peer_memory_or_dma_buf(tmp_path):
+    assert "modprobe nvidia_peermem" in checkup.check_gpudirect(True, False, tmp_path).remedy
+    assert checkup.check_gpudirect(True, True, tmp_path).status is Status.OK
+    (tmp_path / "module/nvidia_peermem").mkdir(parents=True)
+    assert checkup.check_gpudirect(True, False, tmp_path).status is Status.OK
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "installed", "status", "remedy"),
+    [
+        ("12.8", ["cupy-cuda12x", "ucxx-cu12", "libucxx-cu13"], "ok", ""),
+        ("12.8", ["cupy", "ucxx"], "ok", ""),
+        ("12.8", ["cupy-cuda13x", "ucxx-cu13"], "problem", "sparsesync[cu12]"),
+        ("13.0", ["cupy", "cupy-cuda13x", "ucxx-cu12", "ucxx-cu13"], "problem", "uninstall"),
+        ("13.0", [], "problem", "sparsesync[cu13]"),
+        (None, [], "note", "pip install"),
+    ],
+)
+def test_cuda_builds_must_match_torchs(torch_cuda, installed, status, remedy):
+    cupy, ucxx = checkup.check_cuda_builds(torch_cuda, dict.fromkeys(installed, "1.0"))
+    assert cupy.status == ucxx.status == status
+    assert remedy in cupy.remedy and remedy in ucxx.remedy
