@@ -83,7 +83,8 @@ class UcxTransport:
         _check_ticket(ticket)
         if ticket in self._expected:
             raise UsageError("another accept is already waiting for this ticket")
-        admitted = self._expected[ticket] = asyncio.get_running_loop().create_future()
+        admitted: asyncio.Future[Lane] = asyncio.get_running_loop().create_future()
+        self._expected[ticket] = admitted
         self._newly_expected.set()
         self._newly_expected = asyncio.Event()
         try:

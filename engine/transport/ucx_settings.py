@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -67,7 +68,7 @@ def pci_address(device: torch.device) -> str | None:
     """Where a GPU sits. Older versions of torch do not say, and UCX then chooses the NIC."""
     if device.type != "cuda":
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if not hasattr(gpu, "pci_bus_id"):
         return None
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"

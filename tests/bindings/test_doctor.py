@@ -58,7 +58,10 @@ def test_notes_alone_do_not_fail(monkeypatch):
     note = Finding("GPU", Status.NOTE, "none", "install one")
     monkeypatch.setattr(checkup, "examine", lambda: [note])
     result = run()
-    assert (result.exit_code, result.stdout.split()) == (0, "note GPU none -> install one".split())
+    assert (result.exit_code, " ".join(result.stdout.split())) == (
+        0,
+        "note GPU none -> install one",
+    )
 
 
 def test_a_port_that_is_down_is_a_problem_only_if_all_are(tmp_path):
