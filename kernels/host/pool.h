@@ -1,6 +1,8 @@
 // Threads that sleep between jobs, and a way for their tasks to take turns.
 #pragma once
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -45,7 +47,12 @@ public:
 private:
     void grow(std::size_t helpers) {
         try {
-            while (threads_.size() < helpers) threads_.emplace_back([this] { serve(); });
+            while (threads_.size() < helpers) {
+                threads_.emplace_back([this] { serve(); });
+#ifdef __linux__
+                pthread_setname_np(threads_.back().native_handle(), "sparsesync-host");
+#endif
+            }
         } catch (const std::system_error&) {
             // At the system's limit on threads, those that exist do all the work.
         }
