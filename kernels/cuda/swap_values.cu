@@ -2,7 +2,7 @@
 
 WARP_KERNEL swap_values(Batch batch, const u32* positions, Bits* values) {
   if (warp_unit() >= batch.units) return;
-  Job& job = owner(batch.jobs, batch.segments, warp_unit());
+  Job& job = owner(batch);
   positions += job.start, values += job.start;
   int first = (warp_unit() - job.unit) * CHUNK, end = least(first + CHUNK, (int)job.count);
 
