@@ -35,6 +35,8 @@ class Sparse:
         self.shift = -moved
         return intact
 
+    write = exchange
+
 
 @dataclass(eq=False)
 class Dense:
@@ -56,6 +58,11 @@ class Dense:
         kernels.copy(incoming[0], live)
         return True
 
+    def write(self, kernels: Kernels) -> bool:
+        """Like `exchange`, with no way back."""
+        kernels.copy(self.values, self.region.views[self.segments])
+        return True
+
 
 #: A second `exchange` undoes the first.
 Change = Sparse | Dense
@@ -68,20 +75,23 @@ class Decoded:
     found: Digests  # of the live segments
     good: npt.NDArray[np.bool_]  # these are in `sparse` or `dense`, or have no changes
 
-    def kept(self, kernels: Kernels) -> list[Change]:
-        """The changes, independent of the buffer."""
-        if self.dense:
-            self.dense.keep(kernels, self.dense.values)
+    @property
+    def changes(self) -> list[Change]:
         return [change for change in (self.sparse, self.dense) if change]
 
 
 def decode(
-    kernels: Kernels, region: Region, segments: Ints, records: Table, data: torch.Tensor
+    kernels: Kernels,
+    region: Region,
+    segments: Ints,
+    records: Table,
+    data: torch.Tensor,
+    wanted: npt.NDArray[np.bool_] | bool = True,
 ) -> Decoded:
     """Decode records that passed `check_records`, and prove each one's base and result."""
     unpacked = kernels.unpack(region.views[segments], records, data)
     whole = records["form"] == Form.DENSE
-    good = unpacked.valid & (unpacked.result == records["result"])
+    good = wanted & unpacked.valid & (unpacked.result == records["result"])
     good &= whole | (unpacked.base == records["base"])
     sparse = dense = None
     if (rows := good & (records["count"] > 0)).any():

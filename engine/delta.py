@@ -69,7 +69,7 @@ def patch(weights: Weights, data: bytes | bytearray | memoryview) -> None:
     Order(live.devices).apply(tools)
     changes = _stage(delta, live, tools)
     for change in changes:
-        change.exchange(tools[change.region.device])
+        change.write(tools[change.region.device])
 
 
 def _whole(weights: Weights, *, writable: bool) -> Live:
@@ -164,5 +164,5 @@ def _decode(kernels: Kernels, region: Region, records: Table, bodies: memoryview
             raise MismatchError(listing(heading, region.names(segments[wrong])))
         if not decoded.good.all():
             raise FormatError("the delta is damaged: a segment does not decode to its digest")
-        changes += [change for change in (decoded.sparse, decoded.dense) if change]
+        changes += decoded.changes
     return changes

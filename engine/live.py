@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -49,7 +51,7 @@ class Live:
         )
         self._locate(shards)
 
-    @property
+    @cached_property
     def devices(self) -> list[torch.device]:
         """Largest share of the weights first."""
         sizes: dict[torch.device, int] = defaultdict(int)
@@ -74,6 +76,14 @@ class Live:
 
     def unpin(self) -> None:
         self._pinned = ()
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        self.pin()
+        try:
+            yield
+        finally:
+            self.unpin()
 
     def spans(self, rows: Ints, offset: Ints, extent: Ints) -> Table:
         """A span for each box (in logical coordinates) of the shards in `rows`."""

@@ -37,6 +37,7 @@ class Region:
         self.length = segment_length(self.dtype, segment_bytes)
         self._box, _, _, self._segments = cut(extent.prod(axis=1), self.length)
         self.lengths: Ints = self._segments["length"]
+        self.nbytes = int(self.lengths.sum()) * self.dtype.itemsize
         self._views: tuple[int, Views] | None = None
 
     def __len__(self) -> int:

@@ -60,14 +60,23 @@ class Order:
 
 
 class Worker:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, threads: int | None = None) -> None:
         self.tools = Toolbox()
-        self.tools.threads = torch.get_num_threads()
+        self.tools.threads = threads or torch.get_num_threads()
         self._pool = ThreadPoolExecutor(1, f"sparsesync-{name}")
+        self._jobs = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs
 
     async def run(self, work: Callable[[], T]) -> T:
         """Jobs run in order. A cancelled caller still waits for its job, which may hold buffers."""
-        return await finished(asyncio.get_running_loop().run_in_executor(self._pool, work))
+        self._jobs += 1
+        try:
+            return await finished(asyncio.get_running_loop().run_in_executor(self._pool, work))
+        finally:
+            self._jobs -= 1
 
     def close(self) -> None:
         self._pool.shutdown()

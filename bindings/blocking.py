@@ -1,0 +1,106 @@
+"""The blocking API. The work runs on the library's own threads; docs/api.md has the options."""
+
+from __future__ import annotations
+
+from typing import Literal, Self
+
+from sparsesync.bindings.publishing import BasePublisher, BaseUpdate
+from sparsesync.bindings.subscribing import BaseStaged, BaseSubscriber
+from sparsesync.control.report import Report
+
+
+class Update(BaseUpdate):
+    """A published version."""
+
+    def wait(
+        self,
+        timeout: float | None = None,
+        *,
+        until: Literal["committed", "staged"] = "committed",
+        quorum: int | None = None,
+    ) -> Report:
+        """Wait until subscribers hold this version or a later one.
+
+        The default quorum is every subscriber that was connected at `publish()`. Missing it
+        raises SyncError, and cancels nothing.
+        """
+        return self._wait(timeout, until, quorum).result()
+
+
+class Publisher(BasePublisher):
+    """The trainer's end. `model` is a module or a mapping of names to tensors; it is only read."""
+
+    def publish(self, version: int | None = None) -> Update:
+        """Capture the weights as the next version. Returns once the optimizer may run again."""
+        return Update(self, self._publish(version).result())
+
+    def wait_for_subscribers(self, count: int, timeout: float | None = None) -> list[str]:
+        """Wait until `count` subscribers whose tensors match are connected; return their names."""
+        return self._wait_for_subscribers(count, timeout).result()
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _started(self) -> None:
+        self._starting.result()
+
+
+class Staged(BaseStaged):
+    """An update that has been received and checked, and not yet written."""
+
+    def commit(self, timeout: float | None = None) -> int:
+        """Write it into the weights, and return the version. A second call does nothing."""
+        return self._commit(timeout).result()
+
+    def discard(self) -> None:
+        self._discard().result()
+
+
+class Subscriber(BaseSubscriber):
+    """A rollout engine's end. It connects in the background, and reconnects by itself."""
+
+    def connect(self, timeout: float | None = None) -> None:
+        """Wait for the publisher, and raise if the tensors do not match. `stage` does this too."""
+        self._connect(timeout).result()
+
+    def stage(self, timeout: float | None = None) -> Staged:
+        """Wait for a newer version, then receive and check it. The weights are only read."""
+        return Staged(self, self._stage(timeout).result())
+
+    def update(self, timeout: float | None = None) -> int:
+        """Stage the next version within `timeout`, commit it, and return its number."""
+        return self.stage(timeout).commit()
+
+    def rollback(self, timeout: float | None = None) -> int:
+        """Undo the last commit, and return the version. Only a later one is staged after that."""
+        return self._rollback(timeout).result()
+
+    def verify(self, timeout: float | None = None) -> bool:
+        """Check all of the weights. If they are not `version`, the next update repairs them."""
+        return self._verify(timeout).result()
+
+    def suspend(self) -> None:
+        """Stop all access to the weights, from any thread, until `resume()`."""
+        self._suspend().result()
+
+    def resume(self) -> None:
+        """Find the tensors again and check them: `version` is None if they have changed."""
+        self._resume().result()
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _started(self) -> None:
+        self._starting.result()

@@ -1,0 +1,121 @@
+"""What the blocking and the asyncio Publisher share: options, start-up and checked calls."""
+
+from __future__ import annotations
+
+import atexit
+import time
+from typing import Literal
+
+import torch.distributed as dist
+
+from sparsesync.bindings.modules import Dtypes, Model, weights_of
+from sparsesync.control.access import TLS, Access
+from sparsesync.control.channel import parse_address
+from sparsesync.control.errors import UsageError
+from sparsesync.control.report import Report
+from sparsesync.control.tally import Entry
+from sparsesync.engine import settings
+from sparsesync.engine.groups import Group
+from sparsesync.engine.network import Network
+from sparsesync.engine.publisher import Options, PublisherRank
+from sparsesync.engine.runtime import Call, Runtime
+
+
+class BaseUpdate:
+    def __init__(self, publisher: BasePublisher, entry: Entry) -> None:
+        self._publisher, self._entry = publisher, entry
+
+    @property
+    def version(self) -> int:
+        return self._entry.version
+
+    def _wait(self, timeout: float | None, until: str, quorum: int | None) -> Call[Report]:
+        if until not in ("committed", "staged"):
+            raise UsageError(f'until must be "committed" or "staged", not {until!r}')
+        settings.check_size("quorum", quorum)
+        timeout_s, rank = settings.seconds("timeout", timeout), self._publisher._rank
+        return self._publisher._runtime.call(
+            lambda: rank.wait(self._entry, until, quorum, timeout_s)
+        )
+
+
+class BasePublisher:
+    def __init__(
+        self,
+        model: Model,
+        listen: str = "127.0.0.1:0",
+        *,
+        dtype: Dtypes = None,
+        encoding: Literal["auto", "compact", "plain", "dense"] = "auto",
+        bucket_size: int | None = None,
+        history_size: int | None = None,
+        snapshot: Literal["device", "host"] = "device",
+        coordinator: str | None = None,
+        group: dist.ProcessGroup | None = None,
+        transport: Literal["auto", "ucx", "tcp"] = "auto",
+        require: Literal["rdma", "gpudirect"] | None = None,
+        token: str | None = None,
+        tls: TLS | None = None,
+        insecure: bool = False,
+        peer_timeout: float = settings.PEER_TIMEOUT_S,
+    ) -> None:
+        settings.check_size(
+            "bucket_size", bucket_size, settings.MIN_BUCKET_BYTES, settings.MAX_BUCKET_BYTES
+        )
+        settings.check_size("history_size", history_size)
+        if snapshot not in ("device", "host"):
+            raise UsageError(f'snapshot must be "device" or "host", not {snapshot!r}')
+        if coordinator is not None:
+            parse_address(coordinator)
+        silence_s = settings.seconds("peer_timeout", peer_timeout)
+        options = Options(
+            listen,
+            coordinator,
+            Network(Access.of(token, tls, insecure), transport, require, silence_s),
+            settings.form_of(encoding),
+            bucket_size and bucket_size // 512 * 512,
+            history_size,
+            pinned=snapshot == "host",
+        )
+        ranks = Group(group)
+        self._runtime = Runtime("publisher")
+        self._rank = rank = PublisherRank(ranks, options, self._runtime)
+        # Left running at exit, the loop's thread would be killed inside UCX or a kernel.
+        atexit.register(self._close)
+        try:
+            rank.meet(lambda: weights_of(model, dtype))
+            order = rank.prepare()
+            self._starting = self._runtime.call(lambda: rank.start(order))
+            self._started()
+        except BaseException:
+            self._close()
+            raise
+
+    @property
+    def address(self) -> str:
+        """Where subscribers connect, as "host:port"."""
+        return self._rank.address
+
+    @property
+    def run(self) -> str:
+        """Names this trainer's life. Versions count within it."""
+        return self._rank.run
+
+    def _started(self) -> None:
+        """The blocking class waits here for the first snapshot."""
+
+    def _publish(self, version: int | None) -> Call[Entry]:
+        called_s = time.monotonic()
+        settings.check_size("version", version)
+        self._runtime.check_open()
+        order = self._rank.prepare()
+        return self._runtime.call(lambda: self._rank.publish(version, order, called_s))
+
+    def _wait_for_subscribers(self, count: int, timeout: float | None) -> Call[list[str]]:
+        settings.check_size("count", count)
+        timeout_s = settings.seconds("timeout", timeout)
+        return self._runtime.call(lambda: self._rank.wait_for_subscribers(count, timeout_s))
+
+    def _close(self) -> None:
+        atexit.unregister(self._close)
+        self._runtime.close(self._rank.close)

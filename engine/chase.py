@@ -1,0 +1,78 @@
+"""An update too large to stage: written as it arrives, after a trainer that keeps publishing."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+from sparsesync.control.errors import CommitError, DeadlineError
+from sparsesync.control.member import Version
+from sparsesync.control.messages import Ending
+from sparsesync.control.tasks import stop
+from sparsesync.engine.follower import Follower
+from sparsesync.engine.stager import Stager
+from sparsesync.engine.switch import check_ties, refresh
+from sparsesync.engine.transfer import Transfer
+
+#: Changes of target in a row that may leave no fewer segments to go.
+MAX_SETBACKS = 8
+
+
+async def stream(transfer: Transfer, stager: Stager, follower: Follower, timeout_s: float) -> None:
+    """Write the transfer's target, or a later version on which the whole group has converged."""
+    gate = follower.gate
+    await gate.run(transfer.stream)
+    while True:
+        await _unless_stalled(transfer, stager, follower)
+        target = transfer.target
+        outcome = await follower.vote(f"converge {target.run}", target.number, timeout_s)
+        if not outcome or not outcome.yes:
+            raise CommitError(outcome.reason if outcome else "the coordinator was lost")
+        if outcome.low == outcome.high:
+            break
+        if target.number < outcome.high:
+            transfer.aim(Version(target.run, outcome.high))
+
+    def finish() -> None:
+        check_ties(transfer.marks, gate)
+        # Every name: an earlier attempt may have written some and failed before its refresh.
+        refresh(gate, lambda: {n for t in transfer.tracks for n in t.region.names(slice(None))})
+
+    await gate.run(finish)
+
+
+async def _unless_stalled(transfer: Transfer, stager: Stager, follower: Follower) -> None:
+    transfer.progressed_s, patience_s = time.monotonic(), follower.network.silence_s
+    chasing = asyncio.create_task(_chase(transfer, stager, follower))
+    try:
+        while not chasing.done():
+            if time.monotonic() - transfer.progressed_s > patience_s and not transfer.is_receiving:
+                raise DeadlineError(f"no progress in {patience_s:g} s, {stager.explain()}")
+            await asyncio.wait([chasing], timeout=patience_s / 10)
+        chasing.result()
+    finally:
+        await stop(chasing)
+
+
+async def _chase(transfer: Transfer, stager: Stager, follower: Follower) -> None:
+    """Each segment has its own version, so a new target costs only deltas for what is here."""
+    member, fewest, setbacks = follower.member, transfer.remaining + 1, 0
+    while True:
+        target = transfer.target
+        if await stager.fetch(transfer, None) is Ending.COMPLETE:
+            return
+        setbacks = 0 if transfer.remaining < fewest else setbacks + 1
+        fewest = min(fewest, transfer.remaining)
+        if setbacks >= MAX_SETBACKS:
+            raise CommitError(
+                f"{follower.join.name} cannot gain ground on {follower.address}: versions leave "
+                "its history faster than they can be copied, so raise history_size"
+            )
+        await follower.changed.until(
+            lambda old=target: (  # type: ignore[misc]
+                member.announce.run != old.run or member.announce.sealed > old.number
+            )
+        )
+        if member.announce.run != target.run:
+            raise CommitError("the publisher was replaced by a new run")
+        transfer.aim(Version(target.run, member.announce.sealed))

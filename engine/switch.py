@@ -1,0 +1,70 @@
+"""The step between two versions, which can be taken either way. It runs on the worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from sparsesync.control.errors import CommitError, MismatchError, listing
+from sparsesync.control.member import Version
+from sparsesync.engine import trace
+from sparsesync.engine.change import Change, touched
+from sparsesync.engine.gate import Gate
+from sparsesync.engine.tracks import Marks, Track
+
+
+@dataclass(frozen=True)
+class State:
+    """A version, and the tracks whose marks describe it."""
+
+    version: Version
+    tracks: list[Track]
+
+
+class Switch:
+    def __init__(self, changes: list[Change], marks: dict[Track, Marks], gate: Gate) -> None:
+        self._changes, self._marks, self._gate = changes, marks, gate
+        #: False once the weights are at neither end.
+        self.sound = True
+
+    def flip(self, *, undoing: bool = False) -> None:
+        """Go to the other end. If this raises, the weights are as they were, or not `sound`."""
+        with trace.span("commit"):
+            was_sound, self.sound = self.sound, False
+            expected = self._exchange()
+            try:
+                if not expected:
+                    raise CommitError("the weights were written to behind the library's back")
+                if not undoing:
+                    check_ties(self._marks, self._gate)
+                refresh(self._gate, lambda: touched(self._changes))
+            except Exception:
+                restored = self._exchange()
+                refresh(self._gate, lambda: touched(self._changes))
+                self.sound = was_sound and expected and restored
+                raise
+            self.sound = was_sound
+        for track, marks in self._marks.items():
+            assert track.marks
+            self._marks[track], track.marks = track.marks, marks
+
+    def _exchange(self) -> bool:
+        tools = self._gate.tools
+        intact = [change.exchange(tools[change.region.device]) for change in self._changes]
+        return all(intact)
+
+
+def check_ties(marks: dict[Track, Marks], gate: Gate) -> None:
+    """A tensor that is tied here must have come out equal to each of the publisher's."""
+    for track, expected in marks.items():
+        if track.checked and (wrong := track.digests(gate.tools) != expected.digests).any():
+            heading = "tied here to another tensor, from which it differs on the publisher"
+            raise MismatchError(listing(heading, track.region.names(wrong)))
+
+
+def refresh(gate: Gate, names: Callable[[], Collection[str]]) -> None:
+    """Let the model bring what it derives from these tensors up to date."""
+    assert gate.live
+    with gate.order.borrowed():
+        gate.live.weights.written(names)
+    gate.order.drain()
