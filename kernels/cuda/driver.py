@@ -25,13 +25,8 @@ class Driver:
     """A stream of its own on one device. `launch` and the copies run inside `active`."""
 
     def __init__(self, device: torch.device) -> None:
-        try:
-            import cupy
-        except ImportError as error:
-            raise RuntimeError(
-                "tensors on a GPU need CuPy: install sparsesync[cu12] or sparsesync[cu13], "
-                "whichever matches torch.version.cuda"
-            ) from error
+        import cupy
+
         self._cupy = cupy
         index = torch.cuda.current_device() if device.index is None else device.index
         self.device = torch.device("cuda", index)

@@ -42,7 +42,7 @@ WARP_KERNEL place_changes(Batch batch, const u32* ranks, const Bits* steps, cons
     while (shares[c].end <= n) ++c;
     i64 entry = job.slot + shares[c].entry + n;
     u32 rank = ranks[entry] - shares[c].rank;
-    // This also holds if the weights were written since the survey.
+    // Checked against the tile as it is now, in case the weights were written since the survey.
     int i = rank < index.size(c) ? index.select(rank, c) : TILE;
     if (i >= place.count) {
       job.malformed = 1;

@@ -1,6 +1,5 @@
 """The CUDA source and its launch code, executed on the CPU."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -136,9 +135,3 @@ def test_buffers_that_would_fault_on_a_device_are_refused():
         kernels.pack(after, changes, Form.COMPACT, data[:-16])
     with pytest.raises(ValueError, match="the two sides differ"):
         kernels.copy(of_tensors([old[1:]], old.dtype, 2000), after)
-
-
-def test_without_cupy_the_error_names_the_extras(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(RuntimeError, match=r"sparsesync\[cu12\] or sparsesync\[cu13\]"):
-        CudaKernels(torch.device("cuda", 0))
