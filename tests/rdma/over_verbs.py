@@ -3,7 +3,7 @@
 `.ci/softroce` runs this in a guest with a Soft-RoCE device. The kernel's counters are the proof:
 RDMA packets enough to hold the weights, and far too few TCP bytes. Control messages do use TCP.
 
-Importing torch takes a minute under emulation, so every process is forked from this one, before
+Importing torch is slow under emulation, so every process is forked from this one, before
 UCX starts. Arguments name the checks to run; the default is all of them.
 """
 
@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import uvloop
 
-import sparsesync
+from sparsesync import Publisher, Subscriber, SyncError
 from sparsesync.bindings import checkup
 from sparsesync.control.errors import TransportError
 from sparsesync.engine.transport import ucx_library
@@ -131,7 +131,7 @@ def blank_weights():
 
 def rollout(pipe, address, name):
     weights = blank_weights()
-    with sparsesync.Subscriber(weights, address, name=name, require="rdma", token=TOKEN) as client:
+    with Subscriber(weights, address, name=name, require="rdma", token=TOKEN) as client:
         while hear(pipe):
             pipe.send((client.update(timeout=SECONDS), fingerprint(weights.values())))
 
@@ -149,7 +149,7 @@ def check_sync(rollouts):
     def committed(name, version):
         return hear(rollouts[name][1]) == (version, fingerprint(weights.values()))
 
-    with sparsesync.Publisher(weights, listen=f"{HOST}:0", require="rdma", token=TOKEN) as trainer:
+    with Publisher(weights, listen=f"{HOST}:0", require="rdma", token=TOKEN) as trainer:
         for _, pipe in rollouts.values():
             pipe.send(trainer.address)
         trainer.wait_for_subscribers(len(rollouts), timeout=SECONDS)
@@ -180,7 +180,7 @@ def check_sync(rollouts):
         victim.kill()
         try:
             update.wait(timeout=SECONDS)
-        except sparsesync.SyncError as error:
+        except SyncError as error:
             assert not isinstance(error, TimeoutError), "the death went unnoticed"
             say(f"the publisher saw the death: {error.report.failed['victim']}")
         else:
