@@ -12,7 +12,7 @@ from sparsesync.kernels.views import of_tensors
 from support import cuda_sanitized
 from support.cuda_cases import CASES
 from support.cuda_emulator import EmulatedDriver, EmulationError, emulated_kernels
-from support.kernel_cases import CPU, PLENTY, check_update, encoded, stepped, weights
+from support.kernel_cases import CPU, PLENTY, REFERENCE, check_update, encoded, stepped, weights
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
@@ -37,22 +37,29 @@ def test_the_fuzz_catches_a_planted_over_read():
 
 def an_update(kernels, seed=0):
     rng = np.random.default_rng(seed)
-    old = weights(rng, torch.bfloat16, 9000)
-    check_update(kernels, CPU, [old], [stepped(rng, old, 0.1)], 8192, [Form.COMPACT])
+    old = weights(rng, torch.bfloat16, 3 * 3000)
+    old[2999::3000] = 100  # each segment's window of exponents hangs on its last change
+    new = stepped(rng, old, 0.1)
+    new[2999::3000] = 101
+    check_update(kernels, CPU, [old], [new], 3000, [Form.COMPACT])
 
 
-@pytest.mark.parametrize(
-    "edit",
-    [
-        ("__syncthreads();  // the next call writes `warps` again", ""),
-        ("__syncwarp();\n    if (entry < end && !earlier)", "if (entry < end && !earlier)"),
-    ],
-    ids=["block", "warp"],
-)
-def test_a_missing_barrier_changes_the_result(edit):
-    with pytest.raises(AssertionError) as caught:
+# The next two run in this process, so they drop barriers whose loss cannot cause a stray write.
+
+
+def test_a_missing_block_barrier_changes_the_result():
+    an_update(emulated_kernels())
+    edit = "values[entry])], 1u);\n  __syncthreads();", "values[entry])], 1u);"
+    with pytest.raises(AssertionError, match="differs from the reference"):
         an_update(emulated_kernels(edit=edit))
-    assert not isinstance(caught.value, EmulationError)
+
+
+def test_a_missing_warp_barrier_changes_the_result():
+    tensor = torch.ones(1000, dtype=torch.bfloat16)
+    views = of_tensors([tensor], tensor.dtype, 1000)
+    edit = "Vector{};\n    __syncwarp();", "Vector{};"
+    assert emulated_kernels().digest(views) == REFERENCE.digest(views)
+    assert emulated_kernels(edit=edit).digest(views) != REFERENCE.digest(views)
 
 
 def test_a_divergent_collective_is_reported():

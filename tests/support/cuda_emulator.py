@@ -37,7 +37,8 @@ def build(width, sanitize=False, edit=None):
     """The path of a library of all the kernels. `edit` is (old, new) text, to plant a bug."""
     code = source(width)
     if edit:
-        assert code.count(edit[0]) == 1
+        if code.count(edit[0]) != 1:
+            raise LookupError(f"{edit[0]!r} is not in the source exactly once")
         code = code.replace(*edit)
     shim = Path(__file__).with_suffix(".hpp").read_text()
     code = shim + code + "".join(f"EXPORT_KERNEL({name})\n" for name in KERNELS)
