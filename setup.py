@@ -36,6 +36,7 @@ setup(
                 "-O3",
                 "-g0",
                 "-fno-wrapv",
+                "-fno-tree-slp-vectorize",  # it pairs the digest's two sums, at a loss
                 "-fno-strict-aliasing",
                 "-fvisibility=hidden",
                 "-pthread",

@@ -103,11 +103,12 @@ u64 sum_lanes(__m256i lanes) { return u64(lanes[0]) + u64(lanes[1]) + u64(lanes[
 
 template <int SHARE>
 Sums tile_sums(const u8* tile, Lookahead& lookahead) {
+    constexpr int BLOCK = SHARE * Lookahead::STEP / 4;
     Lookahead ahead = lookahead;
     __m256i sums[2] = {};
-    for (int line = 0; line < TILE_WORDS; line += 32) {
-        ahead.request(2 / SHARE);
-        for (int j = line; j < line + 32; j += 8) {
+    for (int line = 0; line < TILE_WORDS; line += BLOCK) {
+        ahead.request();
+        for (int j = line; j < line + BLOCK; j += 8) {
             const __m256i even = load256(tile + 4 * j), odd = load_odd(tile + 4 * j);
             for (int s = 0; s < 2; ++s) {
                 const u32* const keys = KEYS.word[s] + j;
@@ -149,11 +150,15 @@ u64 equal_bits(const T* old, const T* now) {
 }
 
 template <class T>
-int list_differences(const T* old, const T* now, int count, i32 first, i32* positions, T* values) {
+int list_differences(Stream<T> old_stream, Stream<T> new_stream, int count, i32 first,
+                     i32* positions, T* values) {
+    const T *const old = old_stream.elements, *const now = new_stream.elements;
     int found = 0, at = 0;
     for (; at + 64 <= count; at += 64) {
-        Lookahead{old + at, PREFETCH_BYTES}.request(sizeof(T));
-        Lookahead{now + at, PREFETCH_BYTES}.request(sizeof(T));
+        if (at * sizeof(T) % Lookahead::STEP == 0) {
+            old_stream.ahead.request((sizeof(T) + 3) / 4);
+            new_stream.ahead.request((sizeof(T) + 3) / 4);
+        }
         u64 mask = ~equal_bits(old + at, now + at);
         // Three are written whether or not they exist, which makes the branch below a rare one.
         i32* const out = positions + found;

@@ -134,11 +134,12 @@ u64 sum_lanes(__m512i lanes) {
 
 template <int SHARE>
 Sums tile_sums(const u8* tile, Lookahead& lookahead) {
+    constexpr int BLOCK = SHARE * Lookahead::STEP / 4;
     Lookahead ahead = lookahead;
     __m512i sums[2] = {};
-    for (int line = 0; line < TILE_WORDS; line += 32) {
-        ahead.request(2 / SHARE);
-        for (int j = line; j < line + 32; j += 16) {
+    for (int line = 0; line < TILE_WORDS; line += BLOCK) {
+        ahead.request();
+        for (int j = line; j < line + BLOCK; j += 16) {
             const __m512i even = load512(tile + 4 * j), odd = load_odd(tile + 4 * j);
             for (int s = 0; s < 2; ++s) {
                 const u32* const keys = KEYS.word[s] + j;
@@ -174,7 +175,9 @@ u64 keep_different(__m512i old, __m512i now, T* out) {
 
 // No branch depends on the data, so the loads never stop.
 template <class T>
-int list_differences(const T* old, const T* now, int count, i32 first, i32* positions, T* values) {
+int list_differences(Stream<T> old_stream, Stream<T> new_stream, int count, i32 first,
+                     i32* positions, T* values) {
+    const T *const old = old_stream.elements, *const now = new_stream.elements;
     constexpr int LANES = LINE / sizeof(T), STRIDE = std::min(LANES, 32);
     u16 places[CHUNK + SLACK];
     __m512i next_places = ramp<u16>();
@@ -189,8 +192,10 @@ int list_differences(const T* old, const T* now, int count, i32 first, i32* posi
     };
     int at = 0;
     for (; at + LANES <= count; at += LANES) {
-        prefetch(old + at, PREFETCH_BYTES);
-        prefetch(now + at, PREFETCH_BYTES);
+        if (at * sizeof(T) % Lookahead::STEP == 0) {
+            old_stream.ahead.request();
+            new_stream.ahead.request();
+        }
         append(load512(old + at), load512(now + at));
     }
     if (at < count) {

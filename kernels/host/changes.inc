@@ -14,14 +14,15 @@ void require_ascending(const Entries& entries, i64 length) {
 }
 
 template <class T>
-int count_differences(const T* old, const T* now, int count) {
-    constexpr int BLOCK = 4 * LINE / sizeof(T);
+int count_differences(Stream<T> old_stream, Stream<T> new_stream, int count) {
+    constexpr int BLOCK = Lookahead::STEP / sizeof(T);
+    const T *const old = old_stream.elements, *const now = new_stream.elements;
     // As narrow as the elements allow, so that the compiler keeps to one vector width.
     std::conditional_t<sizeof(T) == 1, u16, T> total = 0;
     int at = 0;
     for (; at + BLOCK <= count; at += BLOCK) {
-        Lookahead{old + at, PREFETCH_BYTES}.request(4);
-        Lookahead{now + at, PREFETCH_BYTES}.request(4);
+        old_stream.ahead.request();
+        new_stream.ahead.request();
         for (int i = 0; i < BLOCK; ++i) total += old[at + i] != now[at + i];
     }
     for (; at < count; ++at) total += old[at] != now[at];
@@ -41,8 +42,9 @@ i64 compare_segment(const Segment& old_segment, const Segment& new_segment, bool
         if (old_cursor.direct() >= SHORT_RUN) n = std::min(n, old_cursor.direct());
         if (new_cursor.direct() >= SHORT_RUN) n = std::min(n, new_cursor.direct());
         Cursor<T> writer = old_cursor;
-        const T* const old = old_cursor.read(n, old_buffer);
-        const T* const now = new_cursor.read(n, new_buffer);
+        const Stream<T> old_stream = old_cursor.stream(n, old_buffer);
+        const Stream<T> new_stream = new_cursor.stream(n, new_buffer);
+        const T *const old = old_stream.elements, *const now = new_stream.elements;
 
         i32* positions = nullptr;
         int found;
@@ -50,9 +52,9 @@ i64 compare_segment(const Segment& old_segment, const Segment& new_segment, bool
             const i64 end = scratch.listed + total;
             positions = scratch.positions.reserve<i32>(end + n + SLACK) + end;
             T* const values = scratch.values.reserve<T>(end + n + SLACK) + end;
-            found = list_differences(old, now, int(n), i32(at), positions, values);
+            found = list_differences(old_stream, new_stream, int(n), i32(at), positions, values);
         } else {
-            found = count_differences(old, now, int(n));
+            found = count_differences(old_stream, new_stream, int(n));
         }
         total += found;
 
@@ -98,7 +100,7 @@ Sums swap_segment(const Segment& segment, const Entries& entries) {
             step = cursor.step();
         }
         address = run + (positions[i] - run_start) * step;
-        prefetch(address, 0);
+        __builtin_prefetch(address, 0, 2);
     }
     return shift;
 }

@@ -56,16 +56,25 @@ struct ClassIndex {
         std::fill(classes + count, classes + CHUNK, NO_CLASS);
     }
 
+    // Overrides the classes of the changes from `next` on that lie below `limit`, which is in or
+    // at the end of this chunk. Returns the first change that does not.
+    i64 reclassify(const i32* positions, const u8* of_change, i64 next, i64 count, i32 limit) {
+        for (; next < count && positions[next] < limit; ++next) {
+            classes[u32(positions[next]) % CHUNK] = of_change[next];
+        }
+        return next;
+    }
+
     // Indexes the classes that have a count. Requests the half of the next chunk that `scan` left.
     template <class T>
     void build(const u32* counts, Lookahead& lookahead) {
-        constexpr int LINES = CHUNK * sizeof(T) / LINE / 2;
+        constexpr int STEPS = CHUNK * sizeof(T) / Lookahead::STEP;
         Lookahead ahead = lookahead;
         // Four bit planes cost a third of what twelve comparisons would.
         alignas(LINE) u64 planes[4][WORDS];
-        for (int w = 0; w < WORDS; w += 4) {
-            ahead.request(LINES / 32);
-            for (int i = w; i < w + 4; ++i) split_planes(classes + 64 * i, &planes[0][i]);
+        for (int w = 0; w < WORDS; w += 32 / sizeof(T)) {
+            ahead.request();
+            for (u32 i = w; i < w + 32 / sizeof(T); ++i) split_planes(classes + 64 * i, &planes[0][i]);
         }
         for (int high = 0; high < CLASSES / 4; ++high) {
             const u64 flip2 = high & 1 ? 0 : ~u64(0), flip3 = high & 2 ? 0 : ~u64(0);
@@ -79,9 +88,41 @@ struct ClassIndex {
             }
         }
         for (int c = 0; c < CLASSES; ++c) {
-            if (c < 8) ahead.request(LINES / 16);
+            if (c % 2 == 0) ahead.request(STEPS / 16);
             first[c] = end[c];
             if (counts[c]) end[c] += count_bits(members[c]);
         }
+        lookahead = ahead;
+    }
+
+    // The loops over changes are kept out of line, where all that they use fits in registers.
+
+    // Finds the rank and the value of each of these changes in the chunk.
+    template <class T>
+    __attribute__((noinline)) void rank(const T* chunk, const i32* positions, const u8* of_change,
+                                        i64 count, u32* ranks, T* values) const {
+        for (i64 i = 0; i < count; ++i) {
+            const u32 place = u32(positions[i]) % CHUNK, c = of_change[i];
+            ranks[i] = first[c] + rank_in(members[c], place);
+            values[i] = chunk[place];
+        }
+    }
+
+    // Finds the places of the ranks that lie in the chunk, class by class, and returns how many.
+    // Each class's ranks go on from its slot, and end with one that is too high for any chunk.
+    __attribute__((noinline)) int select(const u32* ranks, u32* slots, u16* places,
+                                         u32* slot_of) const {
+        i64 found = 0;
+        for (int c = 0; c < CLASSES; ++c) {
+            const RankedMask& mask = members[c];
+            const u32 from = first[c], to = end[c];
+            u64 slot = slots[c];
+            for (; ranks[slot] < to; ++slot, ++found) {
+                places[found] = u16(select_in(mask, ranks[slot] - from));
+                slot_of[found] = u32(slot);
+            }
+            slots[c] = u32(slot);
+        }
+        return int(found);
     }
 };

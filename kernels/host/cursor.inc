@@ -5,10 +5,12 @@ u16 round_to_bfloat16(u32 bits, u16 nan) {
     return u16(i32(bits & 0x7FFFFFFF) > 0x7F800000 ? nan : rounded);
 }
 
-constexpr int CAST_BLOCK = 256;
+constexpr int CAST_BLOCK = 64;
 
 // Converts up to CAST_BLOCK contiguous floats to the element's dtype, by way of float32.
-void convert(const void* source, int cast, int count, const Element& element, void* target) {
+__attribute__((always_inline)) inline void convert(const void* __restrict source, int cast,
+                                                   int count, const Element& element,
+                                                   void* __restrict target) {
     u32 buffer[CAST_BLOCK];
     const u32* floats = static_cast<const u32*>(source);
     if (cast != FLOAT32) {
@@ -55,8 +57,10 @@ public:
     // How many elements from here can be used where they lie.
     i64 direct() const { return cast_ == NO_CAST && step_ == sizeof(T) ? run_ : 0; }
 
-    // Where to prefetch from, for a reader that has just taken a chunk.
-    Lookahead lookahead() const { return {address_}; }
+    // For `count` elements, `distance` bytes from here. A cast does its own prefetching.
+    Lookahead lookahead(i64 distance, i64 count) const {
+        return {address_, distance, direct() ? count * step_ : 0, run_ * step_};
+    }
 
     void require_no_cast() const {
         if (cast_ != NO_CAST) throw std::invalid_argument("a span with a cast cannot be written");
@@ -74,6 +78,12 @@ public:
         const T* const elements = reinterpret_cast<const T*>(address_);
         skip(count);
         return elements;
+    }
+
+    // The same, for a loop that prefetches as it reads.
+    Stream<T> stream(i64 count, T* buffer) {
+        const Lookahead ahead = lookahead(PREFETCH_BYTES, count);
+        return {read(count, buffer), ahead};
     }
 
     // The same for the next chunk, which is filled up with zeros if fewer elements are left.
@@ -153,19 +163,26 @@ private:
 
     void convert_to(T* target, i64 count) const {
         const int width = width_of(cast_);
-        for (i64 done = 0; done < count; done += CAST_BLOCK) {
-            const int n = int(std::min<i64>(CAST_BLOCK, count - done));
-            const u8* const source = address_ + done * step_;
-            u32 packed[CAST_BLOCK];
-            if (step_ == width) {
-                Lookahead{source, PREFETCH_BYTES}.request(n * width / LINE);
-            } else if (width == 4) {
-                gather(source, step_, n, packed);
-            } else {
-                gather(source, step_, n, reinterpret_cast<u16*>(packed));
+        const int cast = cast_;
+        const Element element = *element_;
+        const u8* const source = address_;
+        i64 done = 0;
+        if (step_ == width) {
+            Lookahead ahead(source, PREFETCH_BYTES, count * width, run_ * width);
+            for (; done + CAST_BLOCK <= count; done += CAST_BLOCK) {
+                ahead.request();
+                convert(source + done * width, cast, CAST_BLOCK, element, target + done);
             }
-            const void* const floats = step_ == width ? static_cast<const void*>(source) : packed;
-            convert(floats, cast_, n, *element_, target + done);
+        }
+        for (; done < count; done += CAST_BLOCK) {
+            const int n = int(std::min<i64>(CAST_BLOCK, count - done));
+            u32 packed[CAST_BLOCK];
+            if (width == 4) {
+                gather(source + done * step_, step_, n, packed);
+            } else {
+                gather(source + done * step_, step_, n, reinterpret_cast<u16*>(packed));
+            }
+            convert(packed, cast, n, element, target + done);
         }
     }
 

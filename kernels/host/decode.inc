@@ -53,46 +53,28 @@ public:
 
     // The one pass over the base, which turns ranks into positions. Returns the base's sums.
     Sums locate(const Segment& base, const Entries& out, Sums& shift) {
+        const Codec<T> codec(base.element);
+        T* const old = scratch_.others.reserve<T>(count_);
+        T* const values = reinterpret_cast<T*>(out.values);
         ClassIndex index;
-        return scan<T, 2>(base, [&](const T* chunk, i32 at, int count, Lookahead& ahead) {
-            const Codec<T> codec(base.element);
+        const auto visit = [&](const T* chunk, i32 at, int count, Lookahead& ahead) {
             index.classify(codec, chunk, count, low_);
             index.build<T>(counts_, ahead);
-
-            RankedMask changed;
-            std::fill_n(changed.bits, WORDS, 0);
             u16 places[CHUNK];
-            T steps[CHUNK];
-            const u32* const all_ranks = ranks_;
-            const T* const all_steps = steps_;
-            int found = 0;
-            for (int c = 0; c < CLASSES; ++c) {
-                const u32 first = index.first[c], end = index.end[c];
-                u32 slot = slots_[c];
-                for (; all_ranks[slot] < end; ++slot, ++found) {
-                    places[found] = u16(select_in(index.members[c], all_ranks[slot] - first));
-                    steps[found] = all_steps[slot];
-                }
-                slots_[c] = slot;
-            }
-            if (found == 0) return;
-
-            // They were found class by class. A change's rank among all of them sorts them.
-            for (int i = 0; i < found; ++i) changed.bits[places[i] / 64] |= u64(1) << places[i] % 64;
-            count_bits(changed);
-            i32* const positions = out.positions + located_;
-            T* const values = reinterpret_cast<T*>(out.values) + located_;
-            Sums moved;
-            for (int i = 0; i < found; ++i) {
-                const u32 place = places[i], entry = rank_in(changed, place);
-                const T old = chunk[place], now = codec.ordered(T(codec.ordered(old) + steps[i]));
-                positions[entry] = at + place;
-                values[entry] = now;
-                moved = moved + shift_of(at + place, old, now);
-            }
+            u32 slots[CHUNK];
+            const int found = index.select(ranks_, slots_, places, slots);
+            sort(chunk, at, places, slots, found, out.positions + located_, old + located_,
+                 values + located_);
             located_ += found;
-            shift = shift + moved;
-        });
+        };
+        const Sums sums = scan<T, 2>(base, visit);
+
+        const i64 count = located_;
+        for (i64 i = 0; i < count; ++i) {
+            values[i] = codec.ordered(T(codec.ordered(old[i]) + values[i]));
+        }
+        shift = shift_of(out.positions, old, values, count);
+        return sums;
     }
 
     // False if some rank was beyond its class.
@@ -101,13 +83,30 @@ public:
 private:
     static constexpr u32 END = u32(-1);
 
+    // Lists a chunk's changes by position. Their ranks in a mask of them all are their order.
+    __attribute__((noinline)) void sort(const T* chunk, i32 at, const u16* places, const u32* slots,
+                                        i64 count, i32* positions, T* old, T* steps) const {
+        if (count == 0) return;
+        RankedMask changed;
+        for (int w = 0; w < WORDS; w += 8) std::memset(changed.bits + w, 0, LINE);
+        for (i64 i = 0; i < count; ++i) changed.bits[places[i] / 64] |= u64(1) << places[i] % 64;
+        count_bits(changed);
+        const T* const all_steps = steps_;
+        for (i64 i = 0; i < count; ++i) {
+            const u32 place = places[i], entry = rank_in(changed, place);
+            positions[entry] = at + place;
+            old[entry] = chunk[place];
+            steps[entry] = all_steps[slots[i]];
+        }
+    }
+
     // At least 57 bits of the stream.
     static u64 peek(const u8* stream, u64 at) { return load<u64>(stream + at / 8) >> at % 8; }
 
     // The places of the ones in a part of the stream, if there are as many as expected.
     // The entry before the first is the place before that part.
     const u32* find_ones(i64 from, i64 to, i64 expected) const {
-        u32* const ones = scratch_.ones.reserve<u32>(1 + expected + SLACK) + 1;
+        u32* const ones = scratch_.unsorted.reserve<u32>(1 + expected + SLACK) + 1;
         ones[-1] = u32(from - 1);
         i64 found = 0;
         for (i64 at = from; at < to && found <= expected; at += 32) {

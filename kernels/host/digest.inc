@@ -29,6 +29,14 @@ inline Sums shift_of(u32 position, T old, T now) {
     }
 }
 
+// The same for a list of changes.
+template <class T>
+Sums shift_of(const i32* positions, const T* old, const T* now, i64 count) {
+    Sums shift;
+    for (i64 i = 0; i < count; ++i) shift = shift + shift_of(positions[i], old[i], now[i]);
+    return shift;
+}
+
 // One pass over a segment, which shows each chunk to `visit(chunk, position, count, lookahead)`.
 template <class T, int SHARE = 1, class Visit>
 Sums scan(const Segment& segment, Visit visit) {
@@ -38,9 +46,10 @@ Sums scan(const Segment& segment, Visit visit) {
     for (i64 at = 0; at < segment.length; at += CHUNK) {
         const int count = int(std::min<i64>(CHUNK, segment.length - at));
         const T* const chunk = cursor.read_chunk(count, buffer);
-        Lookahead ahead = cursor.lookahead();
+        Lookahead ahead = cursor.lookahead(0, CHUNK);
         sums = sums + chunk_sums<SHARE>(chunk, at, count, ahead);
         visit(chunk, i32(at), count, ahead);
+        ahead.finish();
     }
     return sums;
 }

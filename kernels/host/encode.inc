@@ -2,6 +2,19 @@
 
 int bit_length(u64 value) { return value ? 64 - __builtin_clzll(value) : 0; }
 
+// Counts in lanes as narrow as the items, which spares the vectorised loop any widening.
+template <class T, class Test>
+u32 count_if(const T* items, i64 count, Test test) {
+    constexpr i64 BLOCK = sizeof(T) == 1 ? 3 * LINE : 1 << 15;
+    u32 total = 0;
+    for (i64 at = 0; at < count; at += BLOCK) {
+        T part = 0;
+        for (i64 i = at, end = std::min(count, at + BLOCK); i < end; ++i) part += test(items[i]);
+        total += u32(part);
+    }
+    return total;
+}
+
 // Appends bits, lowest first. It stores whole words, so it needs 8 bytes of slack.
 class BitWriter {
 public:
@@ -66,8 +79,7 @@ struct ClassCode {
         i64 excess = 0, best = INT64_MAX, best_excess = 0;
         for (int j = longest; j >= 0; --j) {
             const T most = T((u64(1) << j) - 1);
-            u32 longer = 0;
-            for (i64 i = 0; i < count; ++i) longer += size_of(steps[i]) > most;
+            const u32 longer = count_if(steps, count, [=](T step) { return size_of(step) > most; });
             excess += longer;
             const i64 tails = i64(count) * j + excess - longer;
             if (j < 63 && excess + tails <= best) {
@@ -136,9 +148,11 @@ public:
         codec_.classify(old_, count_, low_, classes);
         u32* const ranks = scratch_.ranks.reserve<u32>(count_ + CLASSES);
         T* const steps = scratch_.steps.reserve<T>(count_ + CLASSES);
+        u32* const unsorted = scratch_.unsorted.reserve<u32>(count_);
+        T* const now = scratch_.others.reserve<T>(count_);
         u32 counts[CLASSES], slots[CLASSES];
         for (u32 c = 0, end = 0; c < CLASSES; ++c) {
-            counts[c] = count_of(classes, u8(c));
+            counts[c] = count_if(classes, count_, [c](u8 other) { return other == u8(c); });
             slots[c] = end + 1;
             end = slots[c] + counts[c];
             codes_[c] = {ranks + slots[c], steps + slots[c], counts[c]};
@@ -146,29 +160,28 @@ public:
 
         ClassIndex index;
         i64 next = 0;
-        return scan<T, 2>(segment_, [&](const T* chunk, i32 at, int count, Lookahead& ahead) {
-            const Codec<T> codec = codec_;
-            const i32* const positions = positions_;
-            const T* const old = old_;
+        const auto visit = [&](const T* chunk, i32 at, int count, Lookahead& ahead) {
             // Classes are those of the base, which differs from this chunk at the changes.
-            index.classify(codec, chunk, count, low_);
-            i64 end = next;
-            for (const i64 last = count_; end < last && positions[end] < at + count; ++end) {
-                index.classes[positions[end] - at] = classes[end];
-            }
+            index.classify(codec_, chunk, count, low_);
+            const i64 end = index.reclassify(positions_, classes, next, count_, at + count);
             index.build<T>(counts, ahead);
-            Sums moved;
-            for (i64 i = next; i < end; ++i) {
-                const u32 position = positions[i], place = position % CHUNK, c = classes[i];
-                const u32 slot = slots[c]++;
-                const T before = old[i], now = chunk[place];
-                ranks[slot] = index.first[c] + rank_in(index.members[c], place);
-                steps[slot] = T(codec.ordered(now) - codec.ordered(before));
-                moved = moved + shift_of(position, now, before);
-            }
+            index.rank(chunk, positions_ + next, classes + next, end - next, unsorted + next,
+                       now + next);
             next = end;
-            shift = shift + moved;
-        });
+        };
+        const Sums sums = scan<T, 2>(segment_, visit);
+
+        shift = shift_of(positions_, now, old_, count_);
+        const Codec<T> codec = codec_;
+        const T* const old = old_;
+        const i64 count = count_;
+        for (i64 i = 0; i < count; ++i) now[i] = T(codec.ordered(now[i]) - codec.ordered(old[i]));
+        for (i64 i = 0; i < count; ++i) {
+            const u32 slot = slots[classes[i]]++;
+            ranks[slot] = unsorted[i];
+            steps[slot] = now[i];
+        }
+        return sums;
     }
 
     // Chooses the codes, and returns the size of the body.
@@ -207,17 +220,10 @@ private:
         for (T bit = T(codec_.exponent_mask + 1) / 2; bit; bit /= 2) {
             const T mask = T(codec_.exponent_mask << codec_.shift);
             const T least = T((percentile | bit) << codec_.shift);
-            u32 reached = 0;
-            for (i64 i = 0; i < count_; ++i) reached += T(old_[i] & mask) >= least;
+            const u32 reached = count_if(old_, count_, [=](T old) { return T(old & mask) >= least; });
             if (reached > count_ / 1000) percentile |= bit;
         }
         return std::max(int(percentile) + 2 - CLASSES, 0);
-    }
-
-    u32 count_of(const u8* classes, u8 wanted) const {
-        u32 total = 0;
-        for (i64 i = 0; i < count_; ++i) total += classes[i] == wanted;
-        return total;
     }
 
     const Segment& segment_;

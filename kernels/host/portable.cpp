@@ -70,13 +70,13 @@ i64 classify_vectors(const T*, i64, int, T, T, u8*) {
     return 0;
 }
 
-// A tile's words weighed by the word keys. Requests one line ahead for every SHARE that it reads.
+// A tile's words weighed by the word keys. Requests one line for every SHARE that it reads.
 template <int SHARE>
 Sums tile_sums(const u8* tile, Lookahead& ahead) {
-    constexpr int BLOCK = 8 * LINE / 4;
+    constexpr int BLOCK = SHARE * Lookahead::STEP / 4;
     Sums sums;
     for (int at = 0; at < TILE_WORDS; at += BLOCK) {
-        ahead.request(8 / SHARE);
+        ahead.request();
         for (int j = at; j < at + BLOCK; ++j) {
             const u64 word = load<u32>(tile + 4 * j);
             sums.first += word * KEYS.word[0][j];
@@ -89,11 +89,15 @@ Sums tile_sums(const u8* tile, Lookahead& ahead) {
 // Appends the position and old value of each difference among at most a chunk of elements, whose
 // positions start at `first`, and returns how many. May write into SLACK.
 template <class T>
-int list_differences(const T* old, const T* now, int count, i32 first, i32* positions, T* values) {
+int list_differences(Stream<T> old_stream, Stream<T> new_stream, int count, i32 first,
+                     i32* positions, T* values) {
+    const T *const old = old_stream.elements, *const now = new_stream.elements;
     int found = 0;
     for (int at = 0; at < count; at += 64) {
-        Lookahead{old + at, PREFETCH_BYTES}.request(sizeof(T));
-        Lookahead{now + at, PREFETCH_BYTES}.request(sizeof(T));
+        if (at * sizeof(T) % Lookahead::STEP == 0) {
+            old_stream.ahead.request((sizeof(T) + 3) / 4);
+            new_stream.ahead.request((sizeof(T) + 3) / 4);
+        }
         u8 differs[64] = {};
         for (int i = 0; i < std::min(64, count - at); ++i) differs[i] = old[at + i] != now[at + i];
         u64 mask = 0;

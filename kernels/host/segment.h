@@ -61,7 +61,11 @@ private:
 struct Scratch {
     Buffer positions, values;  // what `compare` has listed in this batch
     i64 listed = 0;
-    Buffer classes, ranks, steps, ones, body;
+    Buffer ranks, steps;  // in order of class
+    Buffer classes;       // in order of position
+    Buffer others;        // in order of position: the values on the other side of each change
+    Buffer unsorted;      // what ranks are made from: ranks by position, or the places of ones
+    Buffer body;
 };
 
 struct Segment {
@@ -128,20 +132,45 @@ void store(void* at, T value) {
     std::memcpy(at, &value, sizeof value);
 }
 
-// Asks for a line to be brought to L2. The address may lie outside any object.
-inline void prefetch(const void* base, i64 offset) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(base) + offset), 0, 2);
-}
+// Prefetches memory that a pass is about to read. The stages of the pass each request a share as
+// they go, so that memory is busy while they compute.
+//
+// A long run is requested a block of four pages ahead, a line from each page in turn. Hardware
+// prefetchers follow each page by itself, so this keeps more reads in flight than address order.
+class Lookahead {
+public:
+    static constexpr int STEP = 4 * LINE;  // the bytes that one request covers
 
-// The memory that a pass reads next. Its stages each request a share as they go, so that the
-// next chunk arrives while this one is worked on.
-struct Lookahead {
-    const void* base;
-    i64 offset = 0;
+    // Covers `bytes`, starting `distance` past `base`, of a run that has `run_bytes` left.
+    Lookahead(const void* base, i64 distance, i64 bytes, i64 run_bytes)
+        : at_(reinterpret_cast<std::uintptr_t>(base) + distance),
+          end_(at_ + bytes),
+          long_run_(run_bytes >= 2 * BLOCK) {}
 
-    void request(int lines) {
-        for (int i = 0; i < lines; ++i, offset += LINE) prefetch(base, offset);
+    void request(int steps = 1) {
+        for (int i = 0; i < steps && at_ < end_; ++i, at_ += STEP) {
+            const u64 next_block = at_ / BLOCK * BLOCK + BLOCK;
+            const u64 first = long_run_ ? next_block + at_ % BLOCK / 4 : at_;
+            const u64 stride = long_run_ ? PAGE : LINE;
+            for (int line = 0; line < 4; ++line) {
+                __builtin_prefetch(reinterpret_cast<const void*>(first + line * stride));
+            }
+        }
     }
+
+    void finish() { request(INT32_MAX); }
+
+private:
+    static constexpr int PAGE = 4096, BLOCK = 4 * PAGE;
+
+    u64 at_, end_;
+    bool long_run_;
+};
+
+template <class T>
+struct Stream {
+    const T* elements;
+    Lookahead ahead;
 };
 
 }  // namespace sparsesync
