@@ -83,6 +83,11 @@ class Member:
         failed, reason = self._number(version), reason[:MAX_REASON_LENGTH]
         self.status = replace(self.status, staged=NONE, failed=failed, reason=reason)
 
+    def complain(self, reason: str) -> None:
+        """Name a trouble that trying again may mend. It fails no version."""
+        if self.status.failed == NONE:
+            self.status = replace(self.status, reason=reason[:MAX_REASON_LENGTH])
+
     def link(self, route: str) -> None:
         reason = self.status.reason if self.status.failed != NONE else ""
         self.status = replace(self.status, linked=True, route=route, reason=reason)

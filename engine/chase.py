@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import time
 
+from sparsesync.control import agreement
 from sparsesync.control.errors import CommitError, DeadlineError
 from sparsesync.control.member import Version
 from sparsesync.control.messages import Ending
 from sparsesync.control.tasks import stop
 from sparsesync.engine.follower import Follower
 from sparsesync.engine.stager import Stager
-from sparsesync.engine.switch import check_ties, refresh
+from sparsesync.engine.switch import all_names, check_ties, refresh
 from sparsesync.engine.transfer import Transfer
 
 #: Changes of target in a row that may leave no fewer segments to go.
@@ -23,11 +24,11 @@ async def stream(transfer: Transfer, stager: Stager, follower: Follower, timeout
     gate = follower.gate
     await gate.run(transfer.stream)
     while True:
-        await _unless_stalled(transfer, stager, follower)
+        await _unless_stalled(transfer, stager, follower, timeout_s)
         target = transfer.target
         outcome = await follower.vote(f"converge {target.run}", target.number, timeout_s)
         if not outcome or not outcome.yes:
-            raise CommitError(outcome.reason if outcome else "the coordinator was lost")
+            raise CommitError(f"{agreement.why(outcome)}; the weights are not ready")
         if outcome.low == outcome.high:
             break
         if target.number < outcome.high:
@@ -36,18 +37,22 @@ async def stream(transfer: Transfer, stager: Stager, follower: Follower, timeout
     def finish() -> None:
         check_ties(transfer.marks, gate)
         # Every name: an earlier attempt may have written some and failed before its refresh.
-        refresh(gate, lambda: {n for t in transfer.tracks for n in t.region.names(slice(None))})
+        refresh(gate, lambda: all_names(transfer.tracks))
 
     await gate.run(finish)
 
 
-async def _unless_stalled(transfer: Transfer, stager: Stager, follower: Follower) -> None:
+async def _unless_stalled(
+    transfer: Transfer, stager: Stager, follower: Follower, timeout_s: float
+) -> None:
     transfer.progressed_s, patience_s = time.monotonic(), follower.network.silence_s
     chasing = asyncio.create_task(_chase(transfer, stager, follower))
     try:
         while not chasing.done():
-            if time.monotonic() - transfer.progressed_s > patience_s and not transfer.is_receiving:
-                raise DeadlineError(f"no progress in {patience_s:g} s, {stager.explain()}")
+            # One bucket may be slow on a link that is up, but even that has a limit.
+            limit_s = max(patience_s, timeout_s) if transfer.is_receiving else patience_s
+            if time.monotonic() - transfer.progressed_s > limit_s:
+                raise DeadlineError(f"no progress in {limit_s:g} s, {stager.explain()}")
             await asyncio.wait([chasing], timeout=patience_s / 10)
         chasing.result()
     finally:

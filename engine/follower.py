@@ -56,7 +56,9 @@ class Follower:
         self._barred: Error | None = None
         self._unfit: Exception | None = None
         self._session = Session(lambda: self.network.dial(self.address), self)
-        self._voter = Voter(self._session.send)
+        self._voter = Voter(
+            self.join.ranks, self._session, self.changed.until, self.network.silence_s
+        )
         self._told: Status | None = None
         self._transports: dict[str, Transport] = {}
         self._pool = ReceivePool()
@@ -88,21 +90,14 @@ class Follower:
         self, subject: str, value: int, timeout_s: float | None, objection: str | None = None
     ) -> Outcome | None:
         """Decide with the group's other ranks. None means that the outcome cannot be known."""
-        refusal = Outcome(0, False, 0, reason=objection or "the coordinator is out of reach")
-        if self.join.ranks == 1:
-            return refusal if objection else Outcome(0, True, 0, value, value)
-        voter, session = self._voter, self._session
-        if not await self.changed.until(lambda: session.connected, 0 if objection else timeout_s):
-            return refusal
-        voter.cast(subject, value, objection)
-        try:
-            if not await self.changed.until(lambda: not voter.waiting, timeout_s):
-                voter.withdraw("the other ranks did not answer in time")
-                await self.changed.until(lambda: not voter.waiting, self.network.silence_s)
-        finally:
-            voter.withdraw("the call was cancelled")
-            voter.lose()
-        return voter.outcome or (refusal if objection else None)
+        return await self._voter.decide(subject, value, timeout_s, objection)
+
+    def complain(self, error: Error) -> None:
+        """A link failed, and will be tried again."""
+        # A copy, since the error's traceback would keep staged buffers alive.
+        self.trouble = TransportError(str(error))
+        self.member.complain(str(error))
+        self.tell()
 
     def greeting(self, connection: Connection) -> Iterable[object]:
         self._told = self.member.status
@@ -197,5 +192,5 @@ class Follower:
             except UnusableLinkError:
                 raise
             except TransportError as error:
-                self.trouble = error
+                self.complain(error)
                 await backoff.pause()

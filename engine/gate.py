@@ -23,6 +23,7 @@ class Gate:
         self.suspended = False
         self._changed = changed
         self._orders: list[Order] = []
+        self._calls = 0
         # These two belong to the worker's thread.
         self._followed: Order | None = None
         self._pinned = False
@@ -30,6 +31,11 @@ class Gate:
     @property
     def is_open(self) -> bool:
         return bool(self._orders) and not self.suspended
+
+    @property
+    def call(self) -> int | None:
+        """The number of the latest call, while the gate is open."""
+        return self._calls if self.is_open else None
 
     @property
     def order(self) -> Order:
@@ -40,6 +46,7 @@ class Gate:
     @contextlib.asynccontextmanager
     async def opened(self, order: Order) -> AsyncIterator[None]:
         self._orders.append(order)
+        self._calls += 1
         self._changed.notify()
         try:
             yield

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from sparsesync.control import agreement
 from sparsesync.control.errors import TransportError, printable
 from sparsesync.control.member import Version
-from sparsesync.control.messages import NONE, Ending
-from sparsesync.control.tasks import Backoff
+from sparsesync.control.messages import Ending, Outcome
+from sparsesync.control.tasks import Backoff, stop
 from sparsesync.engine.follower import Follower, Wiring
 from sparsesync.engine.link import UnusableLinkError
 from sparsesync.engine.transfer import Transfer
@@ -49,74 +51,83 @@ class Stager:
         while True:
             wiring = await self.wired()
             if (target := await self._choose(wiring)) is None:
+                await Backoff().pause()
                 continue
             transfer = Transfer(target, wiring.links, self._gate, self._drifted)
-            objection, ending = None, Ending.FULL
+            ending = Ending.FULL
             if expired < MAX_EXPIRED:
                 ending = await self.fetch(transfer, budget())
-            if ending is Ending.GONE or not await self.is_whole(target):
-                objection = f"version {target.number} is no longer to be had"
-                expired += self._is_current(wiring)
+            had = ending is not Ending.GONE and await self.is_whole(target)
+            expired += not had and self._is_current(wiring)
             self.awaiting = f"{self._peers} to stage version {target.number}"
-            subject, streaming = f"stage {target.run} {target.number}", ending is Ending.FULL
-            outcome = await self._follower.vote(subject, streaming, None, objection)
-            if outcome and outcome.yes:
-                return Candidate(target, bool(outcome.high), transfer)
+            streaming = await agreement.confirm(
+                target, self._follower.vote, had=had, streaming=ending is Ending.FULL
+            )
+            if streaming is not None:
+                return Candidate(target, streaming, transfer)
             del transfer
             await backoff.pause()
 
     async def fetch(self, transfer: Transfer, budget: int | None) -> Ending:
         """Keep trying for as long as the run lasts. The caller has the deadline."""
-        target, backoff = transfer.target, Backoff()
+        target = transfer.target
         self.awaiting = f"version {target.number} from {self._follower.address}"
-        while target.run == self._member.announce.run:
-            try:
-                return await transfer.fetch(budget)
-            except UnusableLinkError:
-                raise
-            except TransportError as error:
-                self._follower.trouble = error
-                await backoff.pause()
-        return Ending.GONE
+
+        def is_over() -> bool:
+            return target.run != self._member.announce.run
+
+        if is_over():
+            return Ending.GONE
+        # The trainer of a run that has ended may be stopped, and would never answer a pull.
+        fetching = asyncio.create_task(self._persist(transfer, budget))
+        fetching.add_done_callback(lambda _: self._changed.notify())
+        try:
+            await self._changed.until(lambda: fetching.done() or is_over())
+        finally:
+            await stop(fetching)
+        return Ending.GONE if is_over() else fetching.result()
 
     async def is_whole(self, version: Version) -> bool:
         self.awaiting = f"all ranks of {self._follower.address} to capture version {version.number}"
-        await self._changed.until(lambda: self._member.is_whole(version) is not None)
-        return bool(self._member.is_whole(version))
+        return await agreement.is_whole(self._member, version, self._changed.until)
 
     def explain(self) -> str:
         trouble = self._follower.trouble
         text = f"waiting for {self.awaiting}" + (f" (last error: {trouble})" if trouble else "")
         return printable(text)
 
+    async def _persist(self, transfer: Transfer, budget: int | None) -> Ending:
+        backoff = Backoff()
+        while transfer.target.run == self._member.announce.run:
+            try:
+                return await transfer.fetch(budget)
+            except UnusableLinkError:
+                raise
+            except TransportError as error:
+                self._follower.complain(error)
+            await backoff.pause()
+        return Ending.GONE
+
     async def _choose(self, wiring: Wiring) -> Version | None:
-        """The newest version that any rank wants, or None if the question must be put again."""
-        follower, member = self._follower, self._member
+        follower, gate = self._follower, self._gate
+        self.awaiting = newer = f"a newer version from {follower.address}"
 
-        def wanted() -> Version | None:
-            return member.wanted() if self._is_current(wiring) else None
-
-        # The first ballot is cast even with nothing wanted: another rank may need a repair.
-        for patient in (False, True):
-            self.awaiting = f"a newer version from {follower.address}"
-            await self._changed.until(
-                lambda patient=patient: (  # type: ignore[misc]
-                    follower.obstacle
-                    or not self._is_current(wiring)
-                    or (self._gate.is_open and (not patient or wanted()))
-                )
-            )
-            if follower.obstacle or not self._is_current(wiring):
-                return None
+        async def ask(
+            subject: str, value: int, timeout_s: float | None, objection: str | None = None
+        ) -> Outcome | None:
             self.awaiting = f"{self._peers} to call stage()"
-            number = version.number if (version := wanted()) else NONE
-            outcome = await follower.vote(f"choose {wiring.run}", number, None)
-            if not outcome or not outcome.yes:
-                await Backoff().pause()
-                return None
-            if outcome.high != NONE:
-                return Version(wiring.run, outcome.high)
-        return None
+            outcome = await follower.vote(subject, value, timeout_s, objection)
+            self.awaiting = newer
+            return outcome
+
+        return await agreement.choose(
+            self._member,
+            wiring.run,
+            ask,
+            self._changed.until,
+            lambda: gate.call,
+            lambda: follower.obstacle,
+        )
 
     def _is_current(self, wiring: Wiring | None) -> bool:
         return wiring is not None and wiring.run == self._member.announce.run

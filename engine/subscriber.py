@@ -12,11 +12,11 @@ import time
 from collections.abc import Awaitable
 from typing import TypeVar
 
+from sparsesync.control import agreement
 from sparsesync.control.errors import (
     CommitError,
     DeadlineError,
     Error,
-    MismatchError,
     StaleError,
     UsageError,
     printable,
@@ -137,6 +137,9 @@ class SubscriberRank:
             if task is not self._staging:  # A rollback or a failed check started it over.
                 continue
             self._staging = None
+            if (error := task.exception()) is not None and error is not self.follower.obstacle:
+                self._member.fail(self._member.wanted(), str(error) or type(error).__name__)
+                self.follower.tell()
             if (staged := task.result()).version.run == self._member.announce.run:
                 assert staged.transfer
                 traffic = staged.transfer.traffic
@@ -149,10 +152,10 @@ class SubscriberRank:
     async def _stage(self) -> Candidate:
         staged = await self._stager.stage(self._budget)
         assert staged.transfer
-        if self._member.held and staged.transfer.tracks != self._tracks:
-            # A new run's tracks know nothing of the version held, so ask the old run's.
-            if not await self._gate.run(lambda: audit(self._tracks, self._gate.tools)):
-                self._drifted()
+        # A new run's tracks know nothing of the version held, so ask the old run's.
+        unchecked = self._member.held and staged.transfer.tracks != self._tracks
+        if unchecked and not await self._gate.run(lambda: audit(self._tracks, self._gate.tools)):
+            self._drifted()
         return staged
 
     async def _apply(self, staged: Candidate, transfer: Transfer, timeout_s: float | None) -> None:
@@ -162,7 +165,8 @@ class SubscriberRank:
             await self.follower.vote("commit", 0, 0, reason)
             raise CommitError(reason)
         previous = self._member.held and State(self._member.held, self._tracks)
-        switch = Switch(transfer.changes, transfer.marks, self._gate)
+        # Weights that were not ready may have lost what derives from them too.
+        switch = Switch(transfer.changes, transfer.marks, self._gate, thorough=not previous)
         await self._switch(switch, State(transfer.target, transfer.tracks), timeout_s)
         self._undo = (switch, previous) if previous else None
         staged.committed = True
@@ -190,35 +194,14 @@ class SubscriberRank:
         return previous.version.number
 
     async def _switch(self, switch: Switch, to: State, timeout_s: float | None) -> None:
-        """All ranks end at `to`, or where they were; one that cannot be sure is not ready."""
-        member, previous, failure = self._member, self._member.held, None
-        member.held = None
+        follower = self.follower
+        patience_s = follower.network.silence_s if timeout_s is None else timeout_s
         try:
-            await self._gate.run(switch.flip)
-        except Exception as error:
-            failure = error
-        subject = f"commit {to.version.run} {to.version.number}"
-        patience_s = self.follower.network.silence_s if timeout_s is None else timeout_s
-        objection = failure and (str(failure) or repr(failure))
-        outcome = await self.follower.vote(subject, 0, patience_s, objection)
-        if outcome and outcome.yes:
-            self._tracks = to.tracks
-            member.hold(to.version)
-            return
-        if outcome and not failure:
-            try:
-                await self._gate.run(lambda: switch.flip(undoing=True))
-            except Exception as error:
-                switch.sound, failure = False, error
-        member.hold(previous if outcome and switch.sound else None)
-        if member.held is None:
-            self._undo = None
-        if isinstance(failure, MismatchError):
-            raise failure
-        reason = printable(outcome.reason) if outcome else "the coordinator was lost"
-        state = f"still at version {member.held.number}" if member.held else "not ready"
-        text = f"version {to.version.number} was not committed ({reason}); the weights are {state}"
-        raise CommitError(text) from failure
+            await agreement.switch(self._member, to.version, switch, follower.vote, patience_s)
+        finally:
+            if self._member.held is None:
+                self._undo = None
+        self._tracks = to.tracks
 
     async def _stream(self, staged: Candidate, transfer: Transfer, timeout_s: float | None) -> None:
         follower, patience_s = self.follower, settings.seconds("timeout", timeout_s)
@@ -238,10 +221,9 @@ class SubscriberRank:
                 raise CommitError(f"{error!r}; the weights are not ready") from error
             raise
         target = transfer.target
-        outcome = await follower.vote(f"commit {target.run} {target.number}", 0, patience_s)
+        outcome = await follower.vote(agreement.commit_subject(target), 0, patience_s)
         if not outcome or not outcome.yes:
-            reason = printable(outcome.reason) if outcome else "the coordinator was lost"
-            raise CommitError(f"{reason}; the weights are not ready")
+            raise CommitError(f"{agreement.why(outcome)}; the weights are not ready")
         self._tracks = transfer.tracks
         self._member.hold(target)
         staged.version, staged.committed = target, True
@@ -271,7 +253,7 @@ class SubscriberRank:
         """A ballot that changes nothing, so it can be repeated until the ranks are in step."""
         deadline_s = time.monotonic() + timeout_s
         while (left_s := deadline_s - time.monotonic()) > 0:
-            if (outcome := await self.follower.vote(subject, value, left_s)) and outcome.yes:
+            if (outcome := await self.follower.vote(subject, int(value), left_s)) and outcome.yes:
                 return outcome
             await asyncio.sleep(0.01)
         raise DeadlineError(

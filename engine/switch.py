@@ -1,8 +1,8 @@
-"""The step between two versions, which can be taken either way. It runs on the worker."""
+"""The step between two versions, which can be taken either way."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from sparsesync.control.errors import CommitError, MismatchError, listing
@@ -22,13 +22,20 @@ class State:
 
 
 class Switch:
-    def __init__(self, changes: list[Change], marks: dict[Track, Marks], gate: Gate) -> None:
+    def __init__(
+        self, changes: list[Change], marks: dict[Track, Marks], gate: Gate, *, thorough: bool
+    ) -> None:
+        """`thorough` refreshes what derives from any tensor, not only from those that change."""
         self._changes, self._marks, self._gate = changes, marks, gate
+        self._thorough = thorough
         #: False once the weights are at neither end.
         self.sound = True
 
-    def flip(self, *, undoing: bool = False) -> None:
+    async def flip(self, *, undoing: bool = False) -> None:
         """Go to the other end. If this raises, the weights are as they were, or not `sound`."""
+        await self._gate.run(lambda: self._flip(undoing))
+
+    def _flip(self, undoing: bool) -> None:
         with trace.span("commit"):
             was_sound, self.sound = self.sound, False
             expected = self._exchange()
@@ -37,10 +44,10 @@ class Switch:
                     raise CommitError("the weights were written to behind the library's back")
                 if not undoing:
                     check_ties(self._marks, self._gate)
-                refresh(self._gate, lambda: touched(self._changes))
+                refresh(self._gate, self._names)
             except Exception:
                 restored = self._exchange()
-                refresh(self._gate, lambda: touched(self._changes))
+                refresh(self._gate, self._names)
                 self.sound = was_sound and expected and restored
                 raise
             self.sound = was_sound
@@ -48,10 +55,17 @@ class Switch:
             assert track.marks
             self._marks[track], track.marks = track.marks, marks
 
+    def _names(self) -> set[str]:
+        return all_names(self._marks) if self._thorough else touched(self._changes)
+
     def _exchange(self) -> bool:
         tools = self._gate.tools
         intact = [change.exchange(tools[change.region.device]) for change in self._changes]
         return all(intact)
+
+
+def all_names(tracks: Iterable[Track]) -> set[str]:
+    return {name for track in tracks for name in track.region.names(slice(None))}
 
 
 def check_ties(marks: dict[Track, Marks], gate: Gate) -> None:

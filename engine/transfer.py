@@ -134,8 +134,11 @@ class Transfer:
                 loop.call_soon_threadsafe(self._drifted)
 
         loop = asyncio.get_running_loop()
+        awaited = self._pending[track][segments]
         await self._gate.run(absorb)
-        self.progressed_s = time.monotonic()
+        # Buckets that keep arriving damaged are no progress.
+        if (awaited & ~self._pending[track][segments]).any():
+            self.progressed_s = time.monotonic()
 
     def _take(self, track: Track, segments: Ints, records: Table, data: torch.Tensor) -> bool:
         """Check and keep one bucket. Returns whether the weights had drifted."""
