@@ -15,6 +15,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from sparsesync.bindings.demo.command import demo
+from sparsesync.bindings.serve import serve
+from sparsesync.bindings.status import status
 from sparsesync.control.errors import Error, printable
 
 # Plain help and plain tracebacks: rich would read brackets in a path or a name as markup.
@@ -26,6 +28,8 @@ app = typer.Typer(
 )
 
 app.command()(demo)
+app.command()(serve)
+app.command()(status)
 
 
 def _show_version(wanted: bool) -> None:

@@ -25,6 +25,7 @@ from sparsesync.control.messages import (
     Status,
     Vote,
 )
+from sparsesync.control.overview import Attendance, Attendee, Inquire, Overview
 from sparsesync.control.runs import RunRecord
 
 MAX_SUBSCRIBERS = 1 << 16
@@ -53,6 +54,8 @@ class Coordinator:
     def receive(self, peer: int, message: object, *, may_publish: bool, now_ns: int) -> Sends:
         known = peer in self._publishers or peer in self._subscribers
         match message:
+            case Inquire() if not known:
+                return [(peer, self.overview())]
             case Offer() if not known and not may_publish:
                 return [(peer, Refused("a read-only token cannot publish", final=True))]
             case Offer() | Join() if not known and not 0 <= message.rank < message.ranks:
@@ -87,6 +90,17 @@ class Coordinator:
 
     def standings(self) -> list[Standing]:
         return [self._standing(group) for group in self._groups.values()]
+
+    def overview(self) -> Overview:
+        run = self._run
+        return Overview(
+            self.announce(),
+            Attendance(len(run.peers), run.ranks) if run else Attendance(),
+            tuple(
+                Attendee(self._standing(group), Attendance(len(group.peers), group.join.ranks))
+                for group in self._groups.values()
+            ),
+        )
 
     def _offer(self, peer: int, offer: Offer, now_ns: int) -> Sends:
         sends: Sends = []

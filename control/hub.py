@@ -8,6 +8,8 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Protocol
 
+from sparsesync.control.access import Access
+from sparsesync.control.channel import Channel, Listener, listen
 from sparsesync.control.coordinator import Coordinator, Sends
 from sparsesync.control.errors import AccessError, Error, FormatError, TransportError, printable
 from sparsesync.control.messages import Refused
@@ -67,6 +69,21 @@ class Hub:
                 connection.send(message)
                 if isinstance(message, Refused):
                     self._peers.pop(peer).close()
+
+
+async def listen_alone(address: str, access: Access, silence_s: float) -> Listener:
+    """A coordinator with a port to itself."""
+    hub = Hub()
+
+    async def serve(channel: Channel) -> None:
+        try:
+            async with asyncio.timeout(silence_s):
+                first = await channel.receive()
+        except TimeoutError:
+            return
+        await hub.serve(channel, first)
+
+    return await listen(address, access, serve, silence_s=silence_s)
 
 
 class _Pipe:
