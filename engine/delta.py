@@ -70,12 +70,15 @@ def patch(weights: Weights, data: bytes | bytearray | memoryview) -> None:
     changes = _stage(delta, live, tools)
     for change in changes:
         change.write(tools[change.region.device])
+    weights.written(lambda: live.catalog.names)
 
 
 def _whole(weights: Weights, *, writable: bool) -> Live:
     live = Live(weights, writable=writable)
     if not np.array_equal(live.boxes.extent, live.catalog.extents):
         raise UsageError("diff and patch need whole tensors, not shards")
+    if not writable:
+        weights.prepare()
     live.pin()
     return live
 
