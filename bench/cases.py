@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sparsesync.bench.workload import Source
@@ -54,4 +54,4 @@ class Case:
     def of(cls, plain: dict[str, Any]) -> Case:
         """The inverse of `dataclasses.asdict`."""
         entries = [Entry(**e | {"source": Source(**e["source"])}) for e in plain["entries"]]
-        return cls(**plain | {"entries": entries})
+        return replace(cls(**plain), entries=entries)

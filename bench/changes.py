@@ -68,7 +68,9 @@ def profile(old: Model, new: Model) -> Profile:
     rows, columns = 1 << element.exponent_bits, 2 * LONGEST + 1
     moves = torch.zeros(rows * columns, dtype=torch.int64, device=old.buffer.device)
     totals = torch.zeros_like(moves[:rows])
-    for before, after in zip(old.words.split(1 << 24), new.words.split(1 << 24), strict=True):
+    for before, after in zip(
+        torch.split(old.words, 1 << 24), torch.split(new.words, 1 << 24), strict=True
+    ):
         fields = (before >> element.exponent_shift) & (rows - 1)
         totals += torch.bincount(fields, minlength=rows)
         at = (before != after).nonzero()[:, 0]

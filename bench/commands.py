@@ -6,7 +6,7 @@ import importlib.util
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -69,8 +69,11 @@ def codec(
 
     from sparsesync.bench import codec, results, setting
     from sparsesync.bench.workload import Source, open_workload
+    from sparsesync.bench.world import launched
     from sparsesync.bindings.demo.display import progress
 
+    if (place := launched()) and place.rank:
+        return  # one process is enough, and more would compete with it
     torch.set_num_threads(threads)
     best, runs = setting.device_type(device), []
     with progress() as status:
@@ -129,7 +132,7 @@ def sync(
     counts = units.several(units.count, subscribers or str(place.size - 1 if place else 1))
     models = 5 + len(names) * (1 + (1 if place else max(counts)))
     sizes, densities = setting.simulation(workload, size, density, kind, models)
-    values = {
+    values: dict[str, list[Any]] = {
         "link rate": units.several(units.rate, rate or "unshaped"),
         "density": densities,
         "bucket size": units.several(units.nbytes, bucket_size) if bucket_size else [None],
@@ -156,6 +159,12 @@ def fabric(
     out: Out = None,
 ) -> None:
     """Latency and bandwidth of UCX by message size."""
+    plan = {
+        "sizes": sorted(units.several(units.nbytes, sizes)),
+        "bits_per_s": units.rate(rate or "unshaped"),
+        "require": require,
+        "rounds": rounds,
+    }
     _prepare(out)
     from sparsesync.bench import results, setting
     from sparsesync.bench.launch import Job, launch
@@ -163,12 +172,6 @@ def fabric(
     from sparsesync.engine.transport.select import check_options
 
     check_options("ucx", require)
-    plan = {
-        "sizes": sorted(units.several(units.nbytes, sizes)),
-        "bits_per_s": units.rate(rate or "unshaped"),
-        "require": require,
-        "rounds": rounds,
-    }
     job = Job("fabric", plan, setting.device_type(device))
     with progress() as status:
         result = launch(job, 2, rate is not None, status)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -31,7 +32,7 @@ class Encoder(Protocol):
 
 
 def slices(model: Model) -> tuple[torch.Tensor, ...]:
-    return model.words.split(DEVICE_SLICE if model.buffer.is_cuda else HOST_SLICE)
+    return torch.split(model.words, DEVICE_SLICE if model.buffer.is_cuda else HOST_SLICE)
 
 
 def _arrays(*models: Model) -> Iterator[tuple[Any, ...]]:
@@ -126,6 +127,7 @@ class Fireworks:
 
     def __init__(self) -> None:
         self.library = importlib.import_module(self.MODULE)
+        warnings.filterwarnings("ignore", "The given buffer is not writable", module=self.MODULE)
 
     def encode(self, old: Model, new: Model) -> tuple[Any, int]:
         compress = self.library.delta_compress
@@ -151,7 +153,7 @@ def encoders_for(device: torch.device) -> tuple[dict[str, Encoder], list[str]]:
         "sparsesync, plain": SparseSync("plain"),
         "index + value": IndexValue(),
     }
-    optional = [
+    optional: list[tuple[str, Callable[[], Encoder], str]] = [
         ("XOR + zstd", XorZstd, "zstandard"),
         ("gaps + zigzag + zstd", GapsZstd, "zstandard"),
         ("fireworks arc_v3", Fireworks, Fireworks.MODULE),

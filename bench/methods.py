@@ -45,7 +45,7 @@ class DenseBroadcast:
 
     def receive(self) -> float:
         start = time.monotonic()
-        for part in self.model.buffer.split(BROADCAST_BYTES):
+        for part in torch.split(self.model.buffer, BROADCAST_BYTES):
             dist.broadcast(part, 0, self.world.data_group)
         busy = settle(self.world.device) - start
         self.world.barrier()
@@ -118,7 +118,7 @@ class SparseSync:
     """The public API, as a trainer and a rollout call it. Opening it includes the join."""
 
     def __init__(
-        self, world: World, model: Model, encoding: str, bucket_size: int | None, **link: Any
+        self, world: World, model: Model, encoding: Any, bucket_size: int | None, **link: Any
     ) -> None:
         self.world = world
         if world.rank == 0:

@@ -87,12 +87,14 @@ class Model:
         return self.buffer.view(INTEGERS[min(self.dtype.itemsize, 8)])
 
     def same_bits(self, other: Model) -> bool:
-        ours, theirs = (model.buffer.view(torch.int64).split(1 << 24) for model in (self, other))
+        ours, theirs = (
+            torch.split(model.buffer.view(torch.int64), 1 << 24) for model in (self, other)
+        )
         return all(map(torch.equal, ours, theirs))
 
     def hash(self) -> str:
         """XXH3 of every byte. It shares no code with the library's digests."""
         state = xxhash.xxh3_128()
-        for part in self.buffer.split(1 << 26):
+        for part in torch.split(self.buffer, 1 << 26):
             state.update(part.cpu().numpy().data)
         return state.hexdigest()

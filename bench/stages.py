@@ -18,7 +18,7 @@ from sparsesync.kernels.select import kernels_for
 from sparsesync.kernels.views import Table, Views, flat, of_tensors, starts_of
 
 #: Segments in one call: few on a CPU, for its cache, and many on a GPU, to hide the launches.
-BATCH = {"cpu": 4, "cuda": 1024}
+BATCH = {"cpu": 8, "cuda": 1024}
 
 
 @dataclass

@@ -20,7 +20,7 @@ from sparsesync.bench import links
 from sparsesync.bench.cases import Case, Entry
 from sparsesync.bench.codec import columns
 from sparsesync.bench.figures import settle, timed
-from sparsesync.bench.memory import Meter
+from sparsesync.bench.meters import Meter, cpu_seconds
 from sparsesync.bench.methods import BROADCAST_BYTES, open_method
 from sparsesync.bench.model import Model, Spec
 from sparsesync.bench.stages import Stages, Times
@@ -47,7 +47,7 @@ class Feed:
         )
         self.model = Model.zeros([Spec(*spec) for spec in specs], world.device)
         self.move_to(0)
-        for part in self.model.buffer.split(BROADCAST_BYTES):
+        for part in torch.split(self.model.buffer, BROADCAST_BYTES):
             dist.broadcast(part, 0, world.data_group)
         self.taken = False
 
@@ -167,14 +167,21 @@ def _idle_share(world: World, seconds: float) -> float:
     """The share of a core that the busiest rank's process uses while it does nothing."""
     world.barrier()
     time.sleep(seconds / 10)
-    start, used = time.monotonic(), time.process_time()
+    start, used = time.monotonic(), cpu_seconds()
     time.sleep(seconds)
-    return float(max(world.gather((time.process_time() - used) / (time.monotonic() - start))))
+    return float(max(world.gather(max(0, cpu_seconds() - used) / (time.monotonic() - start))))
+
+
+def _load_libraries(world: World, case: Case) -> None:
+    """One tiny join, so that no entry is charged the memory that a process pays only once."""
+    if any(entry.method not in ("broadcast", "index-value") for entry in case.entries):
+        tiny = Model.zeros([Spec("tiny", (8,), "bfloat16")], world.device)
+        open_method("auto", world, tiny, None, case.link).close()
 
 
 def run_case(world: World, case: Case, status: Status) -> dict[str, Any]:
     status(f"{case.label}: loading and joining")
-    bare_idle = _idle_share(world, case.idle_s) if case.idle_s else None
+    _load_libraries(world, case)
     feeds = {
         source: Feed(world, source) for source in dict.fromkeys(e.source for e in case.entries)
     }
@@ -187,10 +194,11 @@ def run_case(world: World, case: Case, status: Status) -> dict[str, Any]:
         for index in range(-2 * WARM_UP, case.rounds):
             if index == -WARM_UP and case.bits_per_s and world.namespace and world.rank == 0:
                 stack.enter_context(links.limited(world.namespace, case.bits_per_s))
-            when = f"round {index + 1} of {case.rounds}" if index >= 0 else "warming up"
+            moves = index + 2 * WARM_UP + 1
+            when = f"round {index + 1} of {case.rounds}" if index >= 0 else f"warm-up {moves}"
             status(f"{case.label}: {when}")
             for feed in feeds.values():
-                feed.move_to(index + 2 * WARM_UP + 1)
+                feed.move_to(moves)
             # Each round starts with another entry, so that none always inherits a warm cache.
             first = index % len(contenders)
             for contender in contenders[first:] + contenders[:first]:
@@ -217,7 +225,6 @@ def run_case(world: World, case: Case, status: Status) -> dict[str, Any]:
         "subscribers": case.subscribers,
         "entries": [contender.summary(samples[contender]) for contender in contenders],
         "idle_share": idle,
-        "idle_share_unconnected": bare_idle,
     }
 
 

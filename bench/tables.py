@@ -48,7 +48,7 @@ def _codec_run(run: Result) -> Iterator[str]:
     def speed(seconds: list[float]) -> list[str]:
         return [duration(median(seconds)), paired(seconds, copies).show()]
 
-    yield f"{_heading(run)}; {run['kernels']} kernels on {run['device']}, {run['threads']} threads"
+    yield f"{_heading(run)}; kernels: {run['kernels']}; threads: {run['threads']}"
     rows = [
         [name, *volume(found["nbytes"][0]), *speed(found["encode_s"]), *speed(found["apply_s"])]
         for name, found in run["encoders"].items()
@@ -117,10 +117,7 @@ def _case(case: Result) -> Iterator[str]:
             f"A copy: {duration(median(case['copy_s']))}."
         )
     if case["idle_share"] is not None:
-        yield (
-            f"Idle: {case['idle_share']:.2%} of a core in the busiest process "
-            f"({case['idle_share_unconnected']:.2%} before it connected)."
-        )
+        yield f"Idle and connected: {case['idle_share']:.2%} of a core in the busiest process."
     if "floor_s" in case or case["idle_share"] is not None:
         yield ""
 

@@ -101,7 +101,7 @@ class Simulated:
         """Write successive steps, from `first` on, a slice at a time so that fp32 stays small."""
         device = targets[0].device
         length = 1 << (24 if device.type == "cuda" else 16)
-        slices = zip(*(t.view(torch.bfloat16).split(length) for t in targets), strict=True)
+        slices = zip(*(torch.split(t.view(torch.bfloat16), length) for t in targets), strict=True)
         for seed, parts in enumerate(slices):
             run = islice(adam.masters(len(parts[0]), self.rate, seed, device), first, None)
             for part, master in zip(parts, run, strict=False):
@@ -166,7 +166,7 @@ class Varied:
             for tensor in model.tensors.values():
                 # Only the lowest byte of each element, so that the values stay plausible.
                 width = tensor.element_size()
-                for part in tensor.reshape(-1).view(torch.uint8)[::width].split(len(noise)):
+                for part in torch.split(tensor.reshape(-1).view(torch.uint8)[::width], len(noise)):
                     part ^= noise[: len(part)].to(part.device)
 
 

@@ -1,14 +1,25 @@
-"""Peak memory, charged to one of several methods that take turns in a process."""
+"""What a process uses: CPU time, and memory by the method that took it."""
 
 from __future__ import annotations
 
 import ctypes
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
+
+
+def cpu_seconds() -> float:
+    """Of the whole process, less the threads of the benchmark's own gloo groups, which poll."""
+    total = time.process_time()
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # the thread has just ended
+            if "gloo" in (task / "comm").read_text():
+                total -= time.clock_gettime(~int(task.name) << 3 | 6)  # Linux's clock of a thread
+    return total
 
 
 def _status_bytes(field: str) -> int:
