@@ -73,7 +73,7 @@ async def is_whole(member: Member, version: Version, until: Until) -> bool:
 async def confirm(version: Version, ask: Ask, *, had: bool, streaming: bool) -> bool | None:
     """Whether the group must stream this version; None unless every rank has staged it."""
     objection = None if had else f"version {version.number} is no longer to be had"
-    outcome = await ask(f"stage {version.run} {version.number}", streaming, None, objection)
+    outcome = await ask(f"stage {version.run} {version.number}", int(streaming), None, objection)
     return bool(outcome.high) if outcome and outcome.yes else None
 
 
