@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from sparsesync.bindings.publishing import BasePublisher, BaseUpdate
 from sparsesync.bindings.subscribing import BaseStaged, BaseSubscriber
-from sparsesync.control.report import Report
+from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tasks import finished
 from sparsesync.engine.runtime import Call
 
@@ -47,9 +47,16 @@ class Update(BaseUpdate):
 
 
 class Publisher(BasePublisher, _Lifetime):
-    async def publish(self, version: int | None = None) -> Update:
+    async def publish(self, version: int | None = None, *, timeout: float | None = None) -> Update:
         await self._ready()
-        return Update(self, await self._publish(version).awaited())
+        return Update(self, await self._publish(version, timeout).awaited())
+
+    async def configure(self, pool: str = "default", **settings: object) -> None:
+        await self._ready()
+        await self._configure(pool, settings).awaited()
+
+    async def status(self) -> dict[str, SubscriberStatus]:
+        return await self._status().awaited()
 
     async def wait_for_subscribers(self, count: int, timeout: float | None = None) -> list[str]:
         await self._ready()

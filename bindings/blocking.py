@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from sparsesync.bindings.publishing import BasePublisher, BaseUpdate
 from sparsesync.bindings.subscribing import BaseStaged, BaseSubscriber
-from sparsesync.control.report import Report
+from sparsesync.control.report import Report, SubscriberStatus
 
 
 class Update(BaseUpdate):
@@ -30,9 +30,19 @@ class Update(BaseUpdate):
 class Publisher(BasePublisher):
     """The trainer's end. `model` is a module or a mapping of names to tensors; it is only read."""
 
-    def publish(self, version: int | None = None) -> Update:
-        """Capture the weights as the next version. Returns once the optimizer may run again."""
-        return Update(self, self._publish(version).result())
+    def publish(self, version: int | None = None, *, timeout: float | None = None) -> Update:
+        """Capture the weights as the next version. Returns once the optimizer may run again.
+
+        It waits, for up to `timeout`, only for pools that have a staleness bound.
+        """
+        return Update(self, self._publish(version, timeout).result())
+
+    def configure(self, pool: str = "default", **settings: object) -> None:
+        """Change a pool's settings, which are those of a profile, from the next update on."""
+        self._configure(pool, settings).result()
+
+    def status(self) -> dict[str, SubscriberStatus]:
+        return self._status().result()
 
     def wait_for_subscribers(self, count: int, timeout: float | None = None) -> list[str]:
         """Wait until `count` subscribers whose tensors match are connected; return their names."""

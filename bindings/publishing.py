@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import atexit
 import time
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch.distributed as dist
+from torch.optim import Optimizer
 
 from sparsesync.bindings.modules import Dtypes, Model, weights_of
+from sparsesync.bindings.optimizers import OptimizerHooks
 from sparsesync.control.access import TLS, Access
 from sparsesync.control.channel import parse_address
 from sparsesync.control.errors import UsageError
-from sparsesync.control.report import Report
+from sparsesync.control.profile import Profile, load_profile
+from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tally import Entry
 from sparsesync.engine import settings
+from sparsesync.engine.capture import Capturer
 from sparsesync.engine.groups import Group
 from sparsesync.engine.network import Network
 from sparsesync.engine.publisher import Options, PublisherRank
@@ -50,6 +55,9 @@ class BasePublisher:
         bucket_size: int | None = None,
         history_size: int | None = None,
         snapshot: Literal["device", "host"] = "device",
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        profile: Profile | None = None,
+        min_changed: int = 0,
         coordinator: str | None = None,
         group: dist.ProcessGroup | None = None,
         transport: Literal["auto", "ucx", "tcp"] = "auto",
@@ -67,24 +75,33 @@ class BasePublisher:
             raise UsageError(f'snapshot must be "device" or "host", not {snapshot!r}')
         if coordinator is not None:
             parse_address(coordinator)
+        settings.form_of(encoding)
+        settings.check_size("min_changed", min_changed)
         silence_s = settings.seconds("peer_timeout", peer_timeout)
         options = Options(
             listen,
             coordinator,
             Network(Access.of(token, tls, insecure), transport, require, silence_s),
-            settings.form_of(encoding),
+            encoding,
             bucket_size and bucket_size // 512 * 512,
             history_size,
             pinned=snapshot == "host",
+            pools=load_profile(profile),
+            min_changed=min_changed,
         )
         ranks = Group(group)
+
+        def capturer() -> Capturer:
+            hooks = None if optimizer is None else OptimizerHooks(optimizer)
+            return Capturer(weights_of(model, dtype), hooks)
+
         self._runtime = Runtime("publisher")
         self._rank = rank = PublisherRank(ranks, options, self._runtime)
         # Left running at exit, the loop's thread would be killed inside UCX or a kernel.
         atexit.register(self._close)
         try:
-            rank.meet(lambda: weights_of(model, dtype))
-            order = rank.prepare()
+            rank.meet(capturer)
+            order = rank.capturer.prepare()
             self._starting = self._runtime.call(lambda: rank.start(order))
             self._started()
         except BaseException:
@@ -104,17 +121,23 @@ class BasePublisher:
     def _started(self) -> None:
         """The blocking class waits here for the first snapshot."""
 
-    def _publish(self, version: int | None) -> Call[Entry]:
+    def _publish(self, version: int | None, timeout: float | None) -> Call[Entry]:
         called_s = time.monotonic()
         settings.check_size("version", version)
         self._runtime.check_open()
-        order = self._rank.prepare()
-        return self._runtime.call(lambda: self._rank.publish(version, order, called_s))
+        timeout_s, order = settings.seconds("timeout", timeout), self._rank.capturer.prepare()
+        return self._runtime.call(lambda: self._rank.publish(version, order, timeout_s, called_s))
 
     def _wait_for_subscribers(self, count: int, timeout: float | None) -> Call[list[str]]:
         settings.check_size("count", count)
         timeout_s = settings.seconds("timeout", timeout)
         return self._runtime.call(lambda: self._rank.wait_for_subscribers(count, timeout_s))
+
+    def _configure(self, pool: str, changes: Mapping[str, object]) -> Call[None]:
+        return self._runtime.call(lambda: self._rank.configure(pool, changes))
+
+    def _status(self) -> Call[dict[str, SubscriberStatus]]:
+        return self._runtime.call(self._rank.status)
 
     def _close(self) -> None:
         atexit.unregister(self._close)

@@ -180,6 +180,8 @@ class Opened:
     port: int
     ticket: bytes = field(repr=False)
     bucket_bytes: int
+    #: For further lanes, where the pool has parallel streams.
+    more_tickets: tuple[bytes, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -211,12 +213,19 @@ class Manifest:
     stream: int
     segments: bytes  # u32
     records: bytes
+    lane: int = 0
+    #: The bucket's length if it is compressed, or 0.
+    squeezed: int = 0
 
 
 @message(36)
 @dataclass(frozen=True)
 class Credit:
     """One more bucket has been consumed."""
+
+    #: How long the link and the kernels were busy with it.
+    link_s: float = 0.0
+    unpack_s: float = 0.0
 
 
 class Ending(Enum):

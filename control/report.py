@@ -28,3 +28,39 @@ class Report:
     transports: dict[str, str]
     #: Tensors whose replicas on the publisher's ranks disagree, as text.
     diverged: list[str]
+    #: Under `min_changed`: it will travel with a later version.
+    held: bool
+    #: How many versions each connected subscriber is behind.
+    lag: dict[str, int]
+
+    def metrics(self) -> dict[str, float]:
+        """Flat numbers for W&B or TensorBoard. Those of subscribers are of the worst one."""
+        figures: dict[str, float] = {
+            "version": self.version,
+            "changed": self.changed,
+            "density": self.changed / max(self.elements, 1),
+            "dense_bytes": self.dense_bytes,
+            "wire_bytes": max(self.wire_bytes.values(), default=0),
+            "copied_bytes": max(self.copied_bytes.values(), default=0),
+            "stall_s": self.stall_s,
+            "pause_s": max(self.pause_s.values(), default=0.0),
+            "lag": max(self.lag.values(), default=0),
+            "committed": len(self.committed),
+            "pending": len(self.pending),
+            "failed": len(self.failed),
+        }
+        return {f"sparsesync/{name}": value for name, value in figures.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubscriberStatus:
+    """A subscriber as its publisher sees it now."""
+
+    pool: str
+    #: None while it is not ready.
+    version: int | None
+    lag: int
+    transport: str
+    error: str
+    #: The encoding of this rank's link to it, and why.
+    tuning: str

@@ -19,6 +19,7 @@ import itertools
 import socket
 import ssl
 import struct
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Protocol
@@ -73,6 +74,15 @@ class Stream:
         self._silence_s = self._tick_s = 0.0
         self._quiet_ticks = 0
         self.resume()
+
+    @property
+    def round_trip_s(self) -> float:
+        """The kernel's estimate; 0 where it has none."""
+        try:
+            info = self._sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104)
+        except OSError:
+            return 0.0
+        return int.from_bytes(info[68:72], sys.byteorder) * 1e-6  # tcpi_rtt
 
     def start_heartbeats(self, silence_s: float, peer_silence_s: float) -> None:
         if self.cause is None:

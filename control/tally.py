@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from sparsesync.control.errors import printable
-from sparsesync.control.messages import Announce, Standing, Status
+from sparsesync.control.messages import NONE, Announce, Standing, Status
+from sparsesync.control.pools import MAX_STALENESS, Pool
 from sparsesync.control.report import Report
 
 #: How long a subscriber whose connection broke has to come back before it counts as failed.
@@ -22,6 +25,7 @@ class Entry:
     expected: frozenset[str]
     #: Every publisher rank has captured it, or a later version.
     sealed: bool = False
+    held: bool = False
     changed: int = 0
     stall_s: float = 0.0
     diverged: tuple[str, ...] = ()
@@ -44,8 +48,15 @@ class Verdict:
 
 
 class Tally:
-    def __init__(self, run: str, elements: int, dense_bytes: int) -> None:
-        self.run = run
+    def __init__(
+        self, run: str, elements: int, dense_bytes: int, pools: Mapping[str, Pool] | None = None
+    ) -> None:
+        self.run, self._pools = run, {} if pools is None else pools
+        #: The newest versions that subscribers were offered, and how many there have been.
+        self._released: deque[int] = deque(maxlen=MAX_STALENESS + 1)
+        self._releases = 0
+        #: For each subscriber, how many releases it need not answer for: those before it linked.
+        self._excused: dict[str, int] = {}
         self.standings: dict[str, Standing] = {}
         self._elements, self._dense_bytes = elements, dense_bytes
         self._entries: WeakValueDictionary[int, Entry] = WeakValueDictionary()
@@ -61,8 +72,34 @@ class Tally:
         return [f"{name}: {s.reason}" for name, s in statuses.items() if s.reason and not s.linked]
 
     def open(self, version: int) -> Entry:
-        entry = self._entries[version] = Entry(version, frozenset(self.connected))
+        expected = frozenset(name for name in self.connected if self._bound(name) != "free")
+        entry = self._entries[version] = Entry(version, expected)
         return entry
+
+    def release(self, version: int) -> None:
+        if version > (self._released[-1] if self._released else NONE):
+            self._released.append(version)
+            self._releases += 1
+
+    def lag(self, name: str) -> int:
+        """How many released versions a subscriber is behind."""
+        committed = self.standings[name].status.committed
+        if committed == NONE:
+            return self._releases - self._excused.get(name, self._releases)
+        return len(self._released) - bisect_right(self._released, committed)
+
+    def laggards(self) -> list[str]:
+        """Those that one more version would put over their pool's bound, with the reason."""
+        bounds = {name: self._bound(name) for name in self.connected}
+        return [
+            f"{name}: {self.lag(name)} behind, and its pool allows {bound}"
+            for name, bound in bounds.items()
+            if isinstance(bound, int) and self.lag(name) >= bound
+        ]
+
+    def _bound(self, name: str) -> int | str:
+        pool = self._pools.get(self.standings[name].pool)
+        return pool.staleness if pool else "sync"
 
     def announce(self, announce: Announce) -> None:
         for entry in self._entries.values() if announce.run == self.run else ():
@@ -74,7 +111,10 @@ class Tally:
         name, status = standing.name, standing.status
         if status.run == self.run:
             self.standings[name] = standing
+            if status.committed != NONE or name not in self._excused:
+                self._excused[name] = max(self._releases - 1, 0)
         else:
+            self._excused.pop(name, None)
             self.standings.pop(name, None)
             status = Status()
         for entry in self._entries.values():
@@ -141,6 +181,8 @@ class Tally:
             pause_s={name: s.pause_s for name, s in entry.committed.items()},
             transports={name: printable(s.route) for name, s in latest.items()},
             diverged=list(entry.diverged),
+            held=entry.held,
+            lag={name: self.lag(name) for name in self.connected},
         )
 
 

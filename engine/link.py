@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -15,10 +17,12 @@ from sparsesync.control import wire
 from sparsesync.control.channel import Channel, parse_address
 from sparsesync.control.errors import FormatError, TransportError, printable
 from sparsesync.control.messages import Credit, Done, Ending, Manifest, Open, Opened, Pull, Refused
+from sparsesync.control.pools import MAX_DEPTH, MAX_STREAMS
 from sparsesync.control.tasks import finished, stop, together
 from sparsesync.engine.buckets import ReceivePool
 from sparsesync.engine.network import Network
 from sparsesync.engine.settings import DEPTH, MAX_BUCKET_BYTES
+from sparsesync.engine.squeeze import expand
 from sparsesync.engine.tracks import Track
 from sparsesync.engine.transport.interface import Lane, Transport
 from sparsesync.engine.transport.select import check_route
@@ -33,7 +37,8 @@ T = TypeVar("T")
 SLOWEST_RATE = 50_000
 FRAME_BYTES = 4
 
-Absorb = Callable[[Track, Ints, Table, torch.Tensor], Awaitable[None]]
+#: Checks and keeps a bucket, and returns how long the kernels took.
+Absorb = Callable[[Track, Ints, Table, torch.Tensor], Awaitable[float | None]]
 
 
 class UnusableLinkError(TransportError):
@@ -44,6 +49,27 @@ class UnusableLinkError(TransportError):
 class Traffic:
     wire_bytes: int = 0
     copied_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    track: Track
+    segments: Ints
+    records: Table
+    lane: Lane
+    size: int
+    #: Less than `size` if it is compressed.
+    sent: int
+
+
+class _Busy:
+    """Adds up intervals that overlap, counting each moment once."""
+
+    _end_s = 0.0
+
+    def since(self, start_s: float) -> float:
+        start_s, self._end_s = max(start_s, self._end_s), time.monotonic()
+        return self._end_s - start_s
 
 
 @dataclass(eq=False)
@@ -57,14 +83,15 @@ class Link:
     route: str = ""
     is_pulling: bool = False
     _channel: Channel | None = None
-    _lane: Lane | None = None
+    _lanes: list[Lane] = field(default_factory=list)
+    _receiving: _Busy = field(default_factory=_Busy)
     _bucket_bytes: int = 0
     _reader: asyncio.Task[None] | None = None
     _inbox: asyncio.Queue[object] = field(default_factory=asyncio.Queue)
 
     async def open(self) -> None:
         """Connect, unless the link is up."""
-        if self._lane and self._channel and not self._channel.closed:
+        if self._lanes and self._channel and not self._channel.closed:
             return
         await self.close()
         try:
@@ -76,8 +103,9 @@ class Link:
     async def pull(self, pull: Pull, absorb: Absorb, traffic: Traffic) -> Ending:
         """Bucket k arrives while bucket k-1 is absorbed. Any failure closes the link."""
         await self.open()
-        assert self._channel and self._lane
-        lane, copied = self._lane, self._lane.copied_bytes
+        assert self._channel
+        lanes = self._lanes
+        copied = sum(lane.copied_bytes for lane in lanes)
         self._channel.send(pull)
         self.is_pulling = True
         try:
@@ -85,12 +113,12 @@ class Link:
                 while not isinstance(message := await self._next(), Done):
                     if not isinstance(message, Manifest):
                         raise FormatError(f"{type(message).__name__} is out of place")
-                    track, segments, records, size = self._parse(message)
-                    traffic.wire_bytes += size + len(wire.encode(message)) + FRAME_BYTES
-                    buffer = await self.pool.take(track.region.device, self._bucket_bytes)
-                    landing = self._land(absorb, track, segments, records, buffer[:size])
-                    release = self.pool.release
-                    landings.create_task(landing).add_done_callback(lambda _, b=buffer: release(b))  # type: ignore[misc]
+                    arrival = self._parse(message)
+                    traffic.wire_bytes += arrival.sent + len(wire.encode(message)) + FRAME_BYTES
+                    traffic.copied_bytes += arrival.size if message.squeezed else 0
+                    buffer = await self.pool.take(arrival.track.region.device, self._bucket_bytes)
+                    landing = landings.create_task(self._land(absorb, arrival, buffer))
+                    landing.add_done_callback(functools.partial(self._release, buffer))
         except BaseException as error:
             await self.close()
             if isinstance(error, FormatError):
@@ -98,16 +126,16 @@ class Link:
             raise
         finally:
             self.is_pulling = False
-        traffic.copied_bytes += message.copied_bytes + lane.copied_bytes - copied
+        traffic.copied_bytes += message.copied_bytes + sum(x.copied_bytes for x in lanes) - copied
         return message.ending
 
     async def close(self) -> None:
-        channel, lane, reader = self._channel, self._lane, self._reader
-        self._channel = self._lane = self._reader = None
+        channel, lanes, reader = self._channel, self._lanes, self._reader
+        self._channel, self._lanes, self._reader = None, [], None
 
         async def closing() -> None:
             await stop(reader)
-            if lane:
+            for lane in lanes:
                 await lane.close()
             if channel:
                 channel.close()
@@ -117,18 +145,24 @@ class Link:
 
     async def _connect(self) -> None:
         self._channel = channel = await self.network.dial(self.address)
-        self._inbox = asyncio.Queue(2 * DEPTH)
+        self._inbox = asyncio.Queue(2 * MAX_DEPTH)
         self._reader = asyncio.create_task(self._read(channel))
-        channel.send(self.request)
+        channel.send(replace(self.request, credits=MAX_DEPTH))
         opened = await self._expect(Opened)
-        if opened.transport not in self.transports or opened.bucket_bytes > MAX_BUCKET_BYTES:
+        if (
+            opened.transport not in self.transports
+            or not 0 < opened.bucket_bytes <= MAX_BUCKET_BYTES
+            or len(opened.more_tickets) >= MAX_STREAMS
+        ):
             raise TransportError(f"{self.address} offered a link that was not asked for")
         self._bucket_bytes = opened.bucket_bytes
         # A TCP lane goes where the link went, which may be through a forwarded port.
         host, port = parse_address(self.address)
         port = port if opened.transport == "tcp" else opened.port
         try:
-            self._lane = await self.transports[opened.transport].connect(host, port, opened.ticket)
+            for ticket in (opened.ticket, *opened.more_tickets):
+                transport = self.transports[opened.transport]
+                self._lanes.append(await transport.connect(host, port, ticket))
         except TransportError as error:
             if opened.transport == "tcp" or "tcp" not in self.transports or channel.closed:
                 raise
@@ -136,11 +170,12 @@ class Link:
             self.request = replace(self.request, transports=("tcp",))
             raise
         try:
-            check_route(self._lane.route, self.network.require, self.address)
+            for lane in self._lanes:
+                check_route(lane.route, self.network.require, self.address)
         except TransportError as error:
             raise UnusableLinkError(str(error)) from None
         await self._expect(Done)
-        self.route = str(self._lane.route)
+        self.route = str(self._lanes[0].route)
 
     async def _read(self, channel: Channel) -> None:
         """Always listening, so that a dead peer also ends the receives that are in flight."""
@@ -149,8 +184,8 @@ class Link:
                 await self._inbox.put(await channel.receive())
         except TransportError as error:
             await self._inbox.put(error)
-            if self._lane:
-                await self._lane.close()
+            for lane in list(self._lanes):
+                await lane.close()
 
     async def _next(self) -> object:
         message = await self._inbox.get()
@@ -166,7 +201,7 @@ class Link:
             raise TransportError(f"{self.address} sent {type(message).__name__} out of place")
         return message
 
-    def _parse(self, manifest: Manifest) -> tuple[Track, Ints, Table, int]:
+    def _parse(self, manifest: Manifest) -> _Arrival:
         count = len(manifest.segments) // 4
         sizes = len(manifest.segments), len(manifest.records)
         if not 0 <= manifest.stream < len(self.tracks) or not count:
@@ -185,19 +220,29 @@ class Link:
             )
         except ValueError as error:
             raise FormatError(str(error)) from None
-        return track, segments, records, size
+        if not 0 <= manifest.lane < len(self._lanes) or not 0 <= manifest.squeezed <= size:
+            raise FormatError("a manifest's lane or compressed length is out of range")
+        lane = self._lanes[manifest.lane]
+        return _Arrival(track, segments, records, lane, size, manifest.squeezed or size)
 
-    async def _land(
-        self, absorb: Absorb, track: Track, segments: Ints, records: Table, data: torch.Tensor
-    ) -> None:
-        assert self._channel and self._lane
-        if len(data):
-            # Up to DEPTH buckets may be ahead of this one.
-            limit_s = self.network.silence_s + DEPTH * len(data) / SLOWEST_RATE
+    async def _land(self, absorb: Absorb, arrival: _Arrival, buffer: torch.Tensor) -> None:
+        assert self._channel
+        data, link_s = buffer[: arrival.sent], 0.0
+        if arrival.sent:
+            # Other buckets may be ahead of this one.
+            limit_s = self.network.silence_s + DEPTH * arrival.sent / SLOWEST_RATE
+            posted_s = time.monotonic()
             try:
                 async with asyncio.timeout(limit_s):
-                    await self._lane.receive(data)
+                    await arrival.lane.receive(data)
             except TimeoutError:
                 raise TransportError(f"a bucket from {self.address} never arrived") from None
-        await absorb(track, segments, records, data)
-        self._channel.send(Credit())
+            link_s = self._receiving.since(posted_s)
+        if arrival.sent < arrival.size:
+            width = arrival.track.region.dtype.itemsize
+            data = await finished(asyncio.to_thread(expand, data, width, arrival.size))
+        unpack_s = await absorb(arrival.track, arrival.segments, arrival.records, data)
+        self._channel.send(Credit(link_s, unpack_s or 0.0))
+
+    def _release(self, buffer: torch.Tensor, _: object) -> None:
+        self.pool.release(buffer)

@@ -78,7 +78,7 @@ def divide(declarations: Sequence[Declaration]) -> tuple[Catalog, list[Share]]:
     # A tied tensor has a group, and so segments, to itself: an untied subscriber can then lay one
     # copy of them over each of its tensors.
     tied = np.bincount(primaries, minlength=len(primaries))[parts.tensor] > 1
-    group = np.where(tied, (parts.tensor + 1) << 16, 0) + parts.group
+    group = np.where(tied, (parts.tensor + 1) << 27, 0) + parts.group
     parts = Boxes(parts.tensor, group, parts.offset, parts.extent)
 
     shares = []

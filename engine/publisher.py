@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 from sparsesync.control import wire
 from sparsesync.control.channel import Channel, Listener, join_address, listen, parse_address
@@ -22,26 +21,24 @@ from sparsesync.control.errors import (
     printable,
 )
 from sparsesync.control.hub import Connection, Hub, Session
-from sparsesync.control.messages import Admitted, Announce, Offer, Open, Progress, Standing
-from sparsesync.control.report import Report
+from sparsesync.control.messages import NONE, Admitted, Announce, Offer, Open, Standing
+from sparsesync.control.pools import Pool
+from sparsesync.control.release import Release
+from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tally import Entry, Tally
 from sparsesync.control.tasks import Signal, finished, stop
 from sparsesync.engine import settings
+from sparsesync.engine.advisor import Advisor
+from sparsesync.engine.capture import Capturer
 from sparsesync.engine.groups import Group
-from sparsesync.engine.history import History, Step
-from sparsesync.engine.live import Live
+from sparsesync.engine.history import Step
 from sparsesync.engine.network import Network
 from sparsesync.engine.ownership import Declaration, Description, divide
-from sparsesync.engine.replicas import Replicas
 from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.source import Source
 from sparsesync.engine.transport.interface import Transport
 from sparsesync.engine.transport.tcp import Attach, TcpTransport
-from sparsesync.engine.weights import Weights
 from sparsesync.engine.worker import Order, Worker
-from sparsesync.kernels.format import Form
-
-logger = logging.getLogger("sparsesync")
 
 _WILDCARDS = ("0.0.0.0", "::")
 
@@ -51,10 +48,12 @@ class Options:
     listen: str
     coordinator: str | None
     network: Network
-    form: Form
+    encoding: str
     bucket_bytes: int | None
     history_bytes: int | None
     pinned: bool
+    pools: dict[str, Pool]
+    min_changed: int
 
 
 @dataclass(frozen=True)
@@ -71,20 +70,20 @@ class PublisherRank:
     def __init__(self, group: Group, options: Options, runtime: Runtime) -> None:
         self._group, self._options, self._runtime = group, options, runtime
         self._hub = Hub() if options.coordinator is None and group.rank == 0 else None
-        self._worker = Worker("capture")
+        self._pools = options.pools
         self._changed, self._turn = Signal(), asyncio.Lock()
-        self._progress, self._epoch = Progress(), 0
+        self._release, self._epoch = Release(options.min_changed), 0
+        self._reported = self._release.progress
         self._dismissed: Error | None = None
         self._unreachable: Error | None = None
         self._listener: Listener | None = None
         self._transports: dict[str, Transport] = {}
         self._source: Source | None = None
         self._talking: asyncio.Task[None] | None = None
-        self._warned = False
 
-    def meet(self, weights: Callable[[], Weights]) -> None:
+    def meet(self, capturer: Callable[[], Capturer]) -> None:
         """Bind, and agree with the other ranks on the run and on who sends what."""
-        everyone = self._group.gather(_Introduction, lambda: self._introduce(weights()))
+        everyone = self._group.gather(_Introduction, lambda: self._introduce(capturer()))
         leader = everyone[0]
         self.run, self._bucket_bytes = leader.run, leader.bucket_bytes
         self.address = self._options.coordinator or leader.address
@@ -93,98 +92,107 @@ class PublisherRank:
         owned = tuple(share.owned.to_bytes() for share in shares)
         description = Description(self._catalog, owned, settings.segment_bytes(self._bucket_bytes))
         self._description = wire.pack(description) if self._group.rank == 0 else b""
-        self._tally = Tally(self.run, *self._catalog.totals())
+        self._tally = Tally(self.run, *self._catalog.totals(), self._pools)
+        self._advisor = Advisor(self._catalog)
         dial = self._hub.dial if self._hub else lambda: self._options.network.dial(self.address)
         self._session = Session(dial, self)
-
-    def prepare(self) -> Order:
-        """On the calling thread, before anything reads the weights."""
-        self._live.weights.prepare()
-        return Order(self._live.devices)
 
     async def start(self, order: Order) -> None:
         """Take the first snapshot and go on the air."""
         assert self._listener
-        options = self._options
-        self._transports = await options.network.transports(
-            self._live.devices[0], self._listener.port
+        options, capturer = self._options, self.capturer
+        device = capturer.live.devices[0]
+        self._transports = await options.network.transports(device, self._listener.port)
+        for name, pool in self._pools.items():
+            self._check_pool(name, pool)
+        await capturer.start(
+            order, self._share, self._bucket_bytes, options.history_bytes, options.pinned
         )
-
-        def remember() -> History:
-            with self._live.pinned(), order.borrowed():
-                order.apply(self._worker.tools)
-                self._replicas = Replicas(self._live, self._share)
-                return History(
-                    self._live,
-                    self._share,
-                    self._worker.tools,
-                    bucket_bytes=self._bucket_bytes,
-                    history_bytes=options.history_bytes,
-                    pinned=options.pinned,
-                )
-
         self._source = Source(
             self.run,
+            self._group.ranks,
             self._catalog,
-            await self._worker.run(remember),
+            capturer.history,
             self._bucket_bytes,
-            options.form,
+            options.encoding,
+            self._pools,
             self._transports,
             options.network.require,
-            Worker("pack", self._worker.tools.threads),
+            Worker("pack", capturer.worker.tools.threads),
         )
         self._talking = asyncio.create_task(self._session.run())
         self._changed.notify()
 
-    async def publish(self, version: int | None, order: Order, called_s: float) -> Entry:
-        """Returns once the weights have been read. It never waits for the network."""
+    async def publish(
+        self, version: int | None, order: Order, timeout_s: float, called_s: float
+    ) -> Entry:
+        """Returns once the weights have been read. Only a staleness bound makes it wait."""
         async with self._turn:
+            version = self._release.number(version)
+            in_time = await self._changed.until(lambda: not self._tally.laggards(), timeout_s)
             if self._dismissed:
                 raise self._dismissed
-            last = self._progress.begun
-            if version is None:
-                version = last + 1 if last >= 0 else 1
-            elif version <= last:
-                raise UsageError(f"version {version} is not above the last one, {last}")
+            if not in_time:
+                if self._group.ranks > 1:  # Another rank may have gone ahead with this number.
+                    self._abandon(self.capturer.history.begin(version))
+                heading = f"version {version} was not published within {timeout_s:g} s"
+                raise DeadlineError(listing(heading, self._tally.laggards()))
             entry = await finished(self._capture(version, order))
             entry.stall_s = time.monotonic() - called_s
             return entry
 
     async def _capture(self, version: int, order: Order) -> Entry:
         assert self._source
-        history, advanced = self._source.history, self._source.advanced.notify
-        loop, tools = asyncio.get_running_loop(), self._worker.tools
-
-        def capture(step: Step) -> dict[str, int]:
-            with order.borrowed():
-                order.apply(tools)
-                history.capture(step, tools, lambda: loop.call_soon_threadsafe(advanced))
-                return self._replicas.digests(tools)
-
-        with self._live.pinned():
-            entry, step = self._tally.open(version), history.begin(version)
-            # Subscribers hear of the version now, so that their pulls overlap the capture.
-            self._report(replace(self._progress, begun=version))
-            try:
-                replicas = await self._worker.run(lambda: capture(step))
-            except BaseException:
-                step.broken = True
-                self._report(replace(self._progress, broken=version))
-                raise
-            finally:
-                advanced()
-        entry.changed = step.changed
-        self._report(
-            replace(self._progress, captured=version, changed=step.changed, replicas=replicas)
-        )
+        entry, step = self._tally.open(version), self.capturer.history.begin(version)
+        self._release.begin(version)
+        self._report()
+        try:
+            changed, replicas = await self.capturer.capture(
+                step, order, self._source.advanced.notify
+            )
+        except BaseException:
+            self._abandon(step)
+            raise
+        self._source.advanced.notify()
+        entry.changed = changed
+        self._release.end(version, changed, replicas)
+        self._report()
         return entry
+
+    def _abandon(self, step: Step) -> None:
+        assert self._source
+        step.broken = True
+        self._release.abandon(step.version)
+        self._report()
+        self._source.advanced.notify()
+
+    async def configure(self, name: str, changes: Mapping[str, object]) -> None:
+        pool = self._pools.get(name, Pool()).updated(changes)
+        self._check_pool(name, pool)
+        self._pools[name] = pool
+        self._changed.notify()
+
+    async def status(self) -> dict[str, SubscriberStatus]:
+        tuners = self._source.tuners if self._source else {}
+        return {
+            name: SubscriberStatus(
+                pool=standing.pool,
+                version=None if standing.status.committed == NONE else standing.status.committed,
+                lag=self._tally.lag(name),
+                transport=printable(standing.status.route),
+                error=printable(standing.status.reason),
+                tuning=tuner.why if (tuner := tuners.get(name)) else "",
+            )
+            for name, standing in self._tally.standings.items()
+        }
 
     async def wait(self, entry: Entry, until: str, quorum: int | None, timeout_s: float) -> Report:
         deadline_s = time.monotonic() + timeout_s
         while True:
             now_s = time.monotonic()
             verdict = self._tally.judge(entry, until, quorum, now_s)
-            if verdict.met and (entry.sealed or self._group.ranks == 1):
+            entry.held = self._release.is_held(entry.version)
+            if entry.held or (verdict.met and (entry.sealed or self._is_alone)):
                 return self._tally.report(entry, now_s)
             if verdict.lost or self._dismissed or now_s >= deadline_s:
                 break
@@ -221,7 +229,8 @@ class PublisherRank:
             await transport.close()
         if self._source:
             self._source.worker.close()
-        self._worker.close()
+        if hasattr(self, "capturer"):
+            self.capturer.close()
         self._source = None
 
     def greeting(self, connection: Connection) -> Iterable[object]:
@@ -231,7 +240,9 @@ class PublisherRank:
             host = connection.local_host
         address = "" if self._hub else join_address(host, port)
         rank, ranks = self._group.rank, self._group.ranks
-        return Offer(self.run, self._epoch, rank, ranks, address, self._description), self._progress
+        return Offer(
+            self.run, self._epoch, rank, ranks, address, self._description
+        ), self._release.progress
 
     def heard(self, message: object) -> None:
         match message:
@@ -239,11 +250,11 @@ class PublisherRank:
                 self._epoch, self._unreachable = message.epoch, None
             case Standing():
                 self._tally.hear(message, time.monotonic())
-            case Announce():
+            case Announce() if message.run == self.run:
                 self._tally.announce(message)
-                if message.diverged and not self._warned:
-                    self._warned = True
-                    logger.warning(listing("replicas disagree", list(message.diverged)))
+                self._advisor.hear(message)
+                self._release.hear(message)
+                self._report()
         self._changed.notify()
 
     def lost(self, error: Error, *, final: bool) -> None:
@@ -252,9 +263,9 @@ class PublisherRank:
         self._tally.lose_all(time.monotonic())
         self._changed.notify()
 
-    def _introduce(self, weights: Weights) -> _Introduction:
-        self._live = Live(weights, writable=False)
-        if not self._live.catalog.names and self._group.ranks == 1:
+    def _introduce(self, capturer: Capturer) -> _Introduction:
+        self.capturer = capturer
+        if not capturer.live.catalog.names and self._group.ranks == 1:
             raise UsageError("the model has no tensors")
         host, port = parse_address(self._options.listen)
         if self._group.rank:
@@ -263,11 +274,13 @@ class PublisherRank:
             host, port = host if local else _WILDCARDS[":" in host], 0
         self._runtime.call(lambda: self._bind(join_address(host, port))).result()
         assert self._listener
+        largest = max((pool.bucket_size or 0 for pool in self._pools.values()), default=0)
+        default = settings.default_bucket_bytes(capturer.live.devices[0])
         return _Introduction(
-            Declaration(self._live.catalog, self._live.boxes.to_bytes()),
+            capturer.declare(),
             f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(6)}",
             join_address(socket.gethostname() if host in _WILDCARDS else host, self._listener.port),
-            self._options.bucket_bytes or settings.default_bucket_bytes(self._live.devices[0]),
+            self._options.bucket_bytes or max(largest, default) // 512 * 512,
         )
 
     async def _bind(self, address: str) -> None:
@@ -293,9 +306,23 @@ class PublisherRank:
         elif self._hub:
             await self._hub.serve(channel, first)
 
-    def _report(self, progress: Progress) -> None:
-        self._progress = progress
-        self._session.send(progress)
+    def _report(self) -> None:
+        if (progress := self._release.progress) is not self._reported:
+            self._reported = progress
+            self._tally.release(progress.begun)
+            self._session.send(progress)
+
+    def _check_pool(self, name: str, pool: Pool) -> None:
+        if pool.transport and pool.transport not in self._transports:
+            offered = " and ".join(self._transports)
+            raise UsageError(
+                f"pool {name!r} asks for {pool.transport}, but there is only {offered}"
+            )
+
+    @property
+    def _is_alone(self) -> bool:
+        """Then a version is sealed and released as soon as it is captured."""
+        return self._group.ranks == 1 and not self._options.min_changed
 
     def _troubles(self) -> list[str]:
         return [printable(str(self._unreachable))] if self._unreachable else []

@@ -35,7 +35,7 @@ class Replicas:
                 self._regions.append((region, parts))
 
     def digests(self, tools: Toolbox) -> dict[str, int]:
-        found = {}
+        found: dict[str, int] = {}
         for region, parts in self._regions:
             kernels = tools[region.device]
             batches = region.read(kernels, batch_bytes(region.device))

@@ -121,7 +121,7 @@ class ReferenceKernels:
 
 def _memory(address: int, count: int, width: int) -> Bits:
     raw = (ctypes.c_char * (int(count) * width)).from_address(int(address))
-    return np.frombuffer(raw, f"<u{width}")
+    return np.frombuffer(memoryview(raw), f"<u{width}")
 
 
 def _spans(views: Views, i: int) -> Iterator[tuple[Bits, Ints, torch.dtype]]:

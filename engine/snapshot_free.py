@@ -1,0 +1,192 @@
+"""Snapshot-free mode: the live weights serve as the shelf, and the optimizer's steps are logged.
+
+Parameters are stepped a chunk at a time, so the only copy is of one chunk. Everything else that
+might write to them is caught by digests: at the next step or publish, where the segment becomes
+unlisted and so travels dense; and after every background read, which is then thrown away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from sparsesync.control.errors import UsageError, listing
+from sparsesync.control.messages import NONE
+from sparsesync.engine.history import History, Step
+from sparsesync.engine.layout import Boxes
+from sparsesync.engine.live import Live
+from sparsesync.engine.region import Region, packed
+from sparsesync.engine.shelf import Gone, Shelf, most_listed
+from sparsesync.engine.worker import Order, Toolbox
+from sparsesync.kernels.interface import UNLISTED, Changes, Kernels
+from sparsesync.kernels.views import Ints, Table, Views
+
+#: Labels of shards that no optimizer owns. Those that are small together keep a snapshot, since
+#: buffers change in the forward pass, at any time.
+FROZEN, SNAPSHOT = -1, -2
+SNAPSHOT_SHARE = 0.01
+_KINDS = 64
+
+
+class Stepper(Protocol):
+    """The hook on the user's optimizers, which `bindings` provides."""
+
+    def parameters(self) -> Sequence[torch.Tensor]:
+        """The local tensors that they write."""
+
+    def attach(self, journal: Journal) -> None: ...
+
+    def detach(self) -> None: ...
+
+
+class LiveShelf(Shelf):
+    def __init__(self, region: Region, batch_bytes: int, kernels: Kernels) -> None:
+        super().__init__(region, batch_bytes)
+        self.generation = -1
+        self.digests = kernels.digest(region.views)
+        self._storages: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+
+    @property
+    def views(self) -> Views:
+        return self._views
+
+    def locate(self, shards: Sequence[torch.Tensor]) -> None:
+        """Note where the tensors are now, without keeping them alive."""
+        with self.holding(range(len(self.locks))):
+            storages = {shards[row].untyped_storage() for row in self.region.rows.tolist()}
+            self._storages = [(weakref.ref(s), s.data_ptr()) for s in storages]
+            self._views, self.generation = self.region.views, self.region.live.generation
+
+    def spans(self, boxes: Ints, offset: Ints, extent: Ints) -> Table:
+        spans = self.region.live.spans(self.region.rows[boxes], offset, extent)
+        if self.region.live.generation != self.generation:
+            raise Gone
+        return spans
+
+    def advance(self, kernels: Kernels, batch: slice, new: Views, room: int) -> Changes:
+        found = kernels.digest(new)
+        bypassed, self.digests[batch] = found != self.digests[batch], found
+        log = Changes.none(len(new), self.region.device)
+        return replace(log, starts=np.where(bypassed, UNLISTED, 0), counts=bypassed * new.lengths)
+
+    @contextlib.contextmanager
+    def reading(self, kernels: Kernels, segments: Ints) -> Iterator[None]:
+        with super().reading(kernels, segments):
+            held = [(storage(), address) for storage, address in self._storages]
+            if any(s is None or s.data_ptr() != address for s, address in held):
+                raise Gone
+            yield
+            if (kernels.digest(self.views[segments]) != self.digests[segments]).any():
+                raise Gone
+
+
+class Journal:
+    """Runs on the thread that steps the optimizer."""
+
+    def __init__(self, live: Live, parameters: Sequence[torch.Tensor]) -> None:
+        if awkward := [*live.computed, *live.unfused]:
+            names = [live.catalog.names[live.boxes.tensor[row]] for row in awkward]
+            heading = "optimizer= cannot serve tensors that are computed, or cast to or from these"
+            raise UsageError(listing(f"{heading} dtypes", names))
+        self._live, self._tools = live, Toolbox()
+        owners = _owners([shard.tensor for shard in live.weights.shards()], parameters)
+        if (owners < 0).all():
+            raise UsageError(
+                "the optimizer holds none of the published tensors: publish the parameters that "
+                "it steps (dtype= casts them), or leave optimizer= out"
+            )
+        widths = np.array([dtype.itemsize for _, dtype in live.kinds])[live.boxes.group]
+        sizes = live.boxes.volumes * widths
+        owned = owners >= 0
+        #: For each parameter, the chunk that it is stepped in.
+        self.chunks = _chunks(np.bincount(owners[owned], sizes[owned], len(parameters)))
+        self._labels = np.where(owned, self.chunks[owners], FROZEN)
+        others = np.flatnonzero(~owned)[np.argsort(sizes[~owned], kind="stable")]
+        self._labels[others[np.cumsum(sizes[others]) <= SNAPSHOT_SHARE * sizes.sum()]] = SNAPSHOT
+        self._shelves: dict[int, list[LiveShelf]] = {}
+        self._located = -1
+
+    @property
+    def boxes(self) -> Boxes:
+        """The rank's boxes, grouped so that no segment straddles two chunks."""
+        boxes = self._live.boxes
+        return replace(boxes, group=boxes.group + _KINDS * (self._labels - SNAPSHOT))
+
+    def shelve(self, region: Region, batch_bytes: int, kernels: Kernels) -> LiveShelf | None:
+        if (label := int(self._labels[region.rows[0]])) == SNAPSHOT:
+            return None
+        shelf = LiveShelf(region, batch_bytes, kernels)
+        self._shelves.setdefault(label, []).append(shelf)
+        return shelf
+
+    def open(self, history: History) -> None:
+        self._history = history
+
+    def locate(self) -> None:
+        """Call while the tensors are pinned."""
+        if self._located != self._live.generation:
+            tensors = [shard.tensor for shard in self._live.weights.shards()]
+            for shelves in self._shelves.values():
+                for shelf in shelves:
+                    shelf.locate(tensors)
+            self._located = self._live.generation
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[Step]:
+        with self._live.pinned():
+            self.locate()
+            yield self._history.begin(NONE)
+
+    @contextlib.contextmanager
+    def writing(self, step: Step, chunks: Sequence[int]) -> Iterator[None]:
+        """Log whatever the body writes to these chunks, even if it fails."""
+        with contextlib.ExitStack() as stack:
+            Order(self._live.devices).apply(self._tools)
+            for shelf in (s for chunk in chunks for s in self._shelves.get(chunk, ())):
+                stack.enter_context(shelf.holding(range(len(shelf.locks))))
+                kernels = self._tools[shelf.region.device]
+                memory = kernels.empty(shelf.region.nbytes)
+                kernels.copy(shelf.views, packed(shelf.region.dtype, memory, shelf.region.lengths))
+                stack.callback(self._log, step, shelf, memory)
+            stack.callback(lambda: Order(self._live.devices).apply(self._tools))
+            yield
+
+    def _log(self, step: Step, shelf: LiveShelf, memory: torch.Tensor) -> None:
+        region, kernels = shelf.region, self._tools[shelf.region.device]
+        before = packed(region.dtype, memory, region.lengths)
+        for index, batch in enumerate(region.batches(shelf.batch_bytes)):
+            old, new, room = before[batch], shelf.views[batch], self._history.room(step, shelf)
+            bypassed = kernels.digest(old) != shelf.digests[batch]
+            log = kernels.compare(old, new, advance=False, most=most_listed(new.lengths), room=room)
+            shelf.digests[batch] = kernels.digest(new)
+            log = replace(log, starts=np.where(bypassed, UNLISTED, log.starts))
+            self._history.record(step, shelf, index, log)
+
+
+def _owners(shards: Sequence[torch.Tensor], parameters: Sequence[torch.Tensor]) -> Ints:
+    """For each shard, the parameter whose memory it starts in, or -1."""
+    starts = np.array([0, *(p.data_ptr() for p in parameters)], np.int64)
+    reach = [sum((n - 1) * s for n, s in zip(p.shape, p.stride(), strict=True)) for p in parameters]
+    sizes = [(r + 1) * p.itemsize * bool(p.numel()) for r, p in zip(reach, parameters, strict=True)]
+    ends = starts + np.array([0, *sizes], np.int64)
+    order = np.lexsort((ends, starts))
+    addresses = np.array([shard.data_ptr() for shard in shards], np.int64)
+    nearest = order[np.searchsorted(starts[order], addresses, side="right") - 1]
+    return np.where(addresses < ends[nearest], nearest - 1, -1)
+
+
+def _chunks(sizes: np.typing.NDArray[np.generic]) -> Ints:
+    """Runs of parameters, none larger in all than the largest parameter."""
+    chunks, chunk, used, most = [], 0, 0, max(sizes.tolist())
+    for size in sizes.tolist():
+        if used + size > most:
+            chunk, used = chunk + 1, 0
+        chunks.append(chunk)
+        used += size
+    return np.array(chunks, np.int64)
