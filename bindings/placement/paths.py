@@ -21,20 +21,20 @@ _TABLES = ("_parameters", "_buffers", "_modules")
 def find(model: torch.nn.Module) -> dict[Path, torch.Tensor]:
     """Parameters, buffers, plain attributes, and what containers and closures hold."""
     found: dict[Path, torch.Tensor] = {}
-    seen = {id(model)}
-    queue: deque[tuple[Path, Any, int]] = deque([((), model, 0)])
+    # Submodules go first, so that each is found under the name that torch gives it.
+    queue: deque[tuple[Path, Any, int]] = deque(
+        (tuple(name.split(".")) if name else (), module, 0)
+        for name, module in model.named_modules()
+    )
+    seen = {id(module) for _, module, _ in queue}
     while queue:
         path, holder, depth = queue.popleft()
         for key, value in _contents(holder):
             if isinstance(value, torch.Tensor):
                 found[(*path, key)] = value
-            if id(value) in seen or isinstance(value, str | int | float | None):
-                continue
-            seen.add(id(value))
-            # Submodules go first, so that each is found under its own name.
-            if isinstance(holder, torch.nn.Module) and key in holder._modules:
-                queue.appendleft(((*path, key), value, depth))
-            elif depth < _DEPTH:
+            is_plain = isinstance(value, str | int | float | None)
+            if depth < _DEPTH and not is_plain and id(value) not in seen:
+                seen.add(id(value))
                 queue.append(((*path, key), value, depth + 1))
     return found
 

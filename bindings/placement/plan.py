@@ -27,6 +27,8 @@ from sparsesync.control.errors import MismatchError, listing
 ColdStart = Callable[[Iterable[tuple[str, torch.Tensor]]], torch.nn.Module]
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
+REPROCESSED = "is changed again each time that post-processing runs"
+
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -63,7 +65,7 @@ def make_plan(
     _refuse(
         *_unreachable(tape, contents, loaded, live),
         *_different(loaded, live),
-        *_unloaded(model, tape, loaded, frozen),
+        *_unloaded(model, tape, loaded, live, frozen),
     )
     outputs = _distinct({path: view for path, view in loaded.items() if path in live}, live)
     _refuse(*_shared(outputs, live))
@@ -174,17 +176,21 @@ def _different(loaded: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) -
 
 
 def _unloaded(
-    model: torch.nn.Module, tape: Tape, loaded: Mapping[Path, View], frozen: Sequence[str]
+    model: torch.nn.Module,
+    tape: Tape,
+    loaded: Mapping[Path, View],
+    live: Mapping[Path, torch.Tensor],
+    frozen: Sequence[str],
 ) -> Iterator[str]:
-    by_name = {spell(path): view for path, view in loaded.items()}
+    views = {id(live[path]): view for path, view in loaded.items() if path in live}
     parameters = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if parameter.numel():
             parameters[id(parameter)].append(name)
-    for names in parameters.values():
+    for identity, names in parameters.items():
         if any(_is_frozen(name, frozen) for name in names):
             continue
-        view = next((by_name[name] for name in names if name in by_name), None)
+        view = views.get(identity)
         if view is None or not tape.is_set(view, len(tape.operations)):
             part = "" if view is None else "part of "
             yield f"nothing that the publisher has loads {part}{names[0]} (see frozen=)"
@@ -320,4 +326,4 @@ def _disturbed(
             or (after.slot is before.slot and after != before)
             or before.slot in origins.get(after.slot, ())
         ):
-            yield f"{spell(path)} is changed again each time that post-processing runs"
+            yield f"{spell(path)} {REPROCESSED}"

@@ -1,0 +1,36 @@
+"""vLLM: a weight-transfer backend for its workers, and the `Client` that a trainer drives it with.
+
+vLLM imports this in every process, so it loads nothing else until asked. The client needs no vLLM.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparsesync.bindings.vllm.client import Client
+
+__all__ = ["Client", "register"]
+
+BACKEND = "sparsesync"
+RELEASE = "0.35"
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. A server that picks another backend is unaffected."""
+    import contextlib
+
+    try:
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    except ImportError:  # A release from before weight-transfer backends.
+        return
+    with contextlib.suppress(ValueError):  # Plug-ins may be loaded more than once in a process.
+        WeightTransferEngineFactory.register_engine(BACKEND, f"{__name__}.backend", "Backend")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Client":
+        from sparsesync.bindings.vllm.client import Client
+
+        return Client
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

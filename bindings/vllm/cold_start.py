@@ -1,0 +1,47 @@
+"""vLLM's cold start, in the form that Placement records. Imported only inside a vLLM worker."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import weight_tying
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+
+def cold_start(
+    config: Any,
+    serving: torch.nn.Module,
+    device: torch.device,
+    weights: Iterable[tuple[str, torch.Tensor]],
+) -> torch.nn.Module:
+    """The steps of vLLM's default loader. They set globals, so no request may run meanwhile."""
+    # Layers enter themselves in these tables, where the serving model's must stay.
+    config = copy.copy(config)
+    config.compilation_config = compilation = copy.copy(config.compilation_config)
+    compilation.static_forward_context = {}
+    compilation.static_all_moe_layers = []
+
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        with device:
+            model: Any = initialize_model(config)
+        if config.model_config.word_embeddings_untied_by_checkpoint:
+            _tie_like(serving, model)
+        model.load_weights(weights)
+        process_weights_after_loading(model, config.model_config, device)
+    return model  # type: ignore[no-any-return]
+
+
+def _tie_like(serving: torch.nn.Module, model: torch.nn.Module) -> None:
+    """vLLM ties a head whose stored values equal the embedding's. Take the choice that it made."""
+    setattr(model, weight_tying._TIE_CHECKED, True)
+    head = weight_tying._get_untied_lm_head(model)
+    if head is not None:
+        names = [name for name, _ in serving.named_parameters()]
+        embeddings = [n for n, p in model.named_parameters() if p is head.embed_tokens.weight]
+        if head.weight_name not in names or embeddings[0] not in names:
+            head.tie(model)

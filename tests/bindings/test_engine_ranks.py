@@ -1,0 +1,93 @@
+"""The receivers of a tensor-parallel engine, in real processes, commit together or not at all."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import sparsesync
+from sparsesync.bindings.inference.receiver import Receiver
+from sparsesync.bindings.inference.requests import Request
+from sparsesync.bindings.placement import Placement
+from sparsesync.bindings.placement.weights import PlacedWeights
+from support.engines import Experts, bits
+
+TIMEOUT_S = 120
+
+
+def work(rank, rendezvous):
+    """One rank. Each line is a request, the rank that is to fail, and the seed to compare with."""
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=2)
+    options = {"repack": "kernel", "rank": rank, "ranks": 2}
+    model = Experts.started(Experts.checkpoint(0), **options)
+    cold_start = functools.partial(Experts.cold_start, **options)
+    placement = Placement(model, cold_start, checkpoint=Experts.checkpoint(0).get)
+    receiver = Receiver(lambda *_: placement, lambda: dist.group.WORLD, torch.device("cpu"))
+    faults, written = [], PlacedWeights.written
+
+    def failing(self, names):
+        written(self, names)
+        if faults and faults.pop():
+            raise MemoryError("no room to repack")
+
+    PlacedWeights.written = failing
+    for line in sys.stdin:
+        request, failing_rank, seed = json.loads(line)
+        faults[:] = [failing_rank == rank]
+        status = receiver.handle(request)
+        exact = bits(model) == bits(Experts.started(Experts.checkpoint(seed), **options))
+        print(json.dumps(status | {"exact": exact}), flush=True)
+    receiver.close()
+
+
+def test_one_rank_that_fails_takes_the_other_back_with_it(tmp_path):
+    search = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    environment = os.environ | {"PYTHONPATH": search, "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environment}
+    command = [sys.executable, __file__, str(tmp_path / "rendezvous")]
+    workers = [subprocess.Popen([*command, str(rank)], **pipes) for rank in range(2)]
+
+    def ask(action, holding, failing_rank=None, **fields):
+        request = Request(action=action, timeout_s=TIMEOUT_S, transport="tcp", **fields)
+        for worker in workers:
+            print(json.dumps([request.to_json(), failing_rank, holding]), file=worker.stdin)
+            worker.stdin.flush()
+        statuses = [json.loads(worker.stdout.readline()) for worker in workers]
+        assert all(status["exact"] and status["ready"] for status in statuses), statuses
+        return [(status["version"], "no room" in status["error"]) for status in statuses]
+
+    def publish(seed):
+        for name, tensor in Experts.checkpoint(seed).items():
+            trainer[name].copy_(tensor)
+        return publisher.publish()
+
+    trainer = Experts.checkpoint(0)
+    try:
+        with sparsesync.Publisher(trainer, transport="tcp") as publisher:
+            ask("connect", 0, address=publisher.address, name="engine")
+            ask("stage", 0, version=1)  # Ahead of the publisher.
+            update = publish(1)
+            assert ask("commit", 1, version=1) == [(1, False)] * 2
+            assert update.wait(TIMEOUT_S, quorum=1).committed == ["engine"]
+
+            publish(2)
+            ask("stage", 1, version=2)
+            assert ask("commit", 1, failing_rank=1, version=2) == [(1, True)] * 2
+
+            ask("stage", 1, version=2)
+            publish(3)
+            ask("stage", 1, version=3)  # While the ranks are at any point of staging version 2.
+            assert ask("commit", 3, version=3) == [(3, False)] * 2
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[2]), sys.argv[1])

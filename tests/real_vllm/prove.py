@@ -1,0 +1,221 @@
+"""Syncs real vLLM servers, and compares each with a cold start of the trainer's checkpoint.
+
+    python tests/real_vllm/prove.py [CASE ...]
+
+It needs an environment with vLLM and sparsesync (docs/vllm.md), so pytest does not collect it.
+Each case starts two servers on loopback, one after the other.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import sparsesync
+from sparsesync.bindings.vllm import Client
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# One KV head for two ranks, and a vocabulary that needs padding.
+TINY = {
+    "vocab_size": 1001,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+#: The model, or the configuration of a random one; the tensor-parallel size; the learning rate.
+CASES = {
+    "llama-tp2": (AutoConfig.for_model("llama", **TINY), 2, 1e-5),
+    "moe": (AutoConfig.for_model("qwen3_moe", **TINY, **EXPERTS), 1, 1e-5),
+    "smollm2": (SMOL, 1, 1e-6),
+}
+#: Longer than two blocks of the prefix cache.
+PROMPT = [(7 * i) % 991 + 3 for i in range(300)]
+TIMEOUT_S = 600
+
+
+class Server:
+    def __init__(self, port):
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+
+    def call(self, route, body=None, method="POST"):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
+        with contextlib.closing(connection):
+            connection.request(
+                method, route, json.dumps(body), {"Content-Type": "application/json"}
+            )
+            response = connection.getresponse()
+            text = response.read()
+        assert response.status == 200, (route, response.status, text)
+        return json.loads(text or "null")
+
+    def complete(self, prompt, tokens):
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        return self.call(
+            "/v1/completions", body | {"logprobs": 5, "return_tokens_as_token_ids": True}
+        )
+
+    def logprobs(self):
+        return self.complete(PROMPT, 8)["choices"][0]["logprobs"]["top_logprobs"]
+
+    def checksums(self):
+        return self.call("/weight_checker", {"action": "checksum"})["checksums"]
+
+    def status(self):
+        body = {"method": "sparsesync", "args": ['{"format": 1, "action": "status"}']}
+        return self.call("/collective_rpc", body)["results"]
+
+
+@contextlib.contextmanager
+def serving(model, ranks, log, *options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        server = Server(probe.getsockname()[1])
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command += ["--host=127.0.0.1", f"--port={server.port}", f"--tensor-parallel-size={ranks}"]
+    command += ["--dtype=bfloat16", "--max-model-len=512", "--gpu-memory-utilization=0.2"]
+    command += ["--enforce-eager", "--skip-tokenizer-init", "--enable-prefix-caching", *options]
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    with open(log, "w") as output:
+        process = subprocess.Popen(
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        deadline_s = time.monotonic() + 2 * TIMEOUT_S
+        while True:
+            with contextlib.suppress(ConnectionError):
+                server.call("/health", method="GET")
+                break
+            assert process.poll() is None and time.monotonic() < deadline_s, log.read_text()[-4000:]
+            time.sleep(1)
+        yield server
+    finally:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # Its workers, in the session made above.
+        process.wait()
+
+
+def check(claim, holds):
+    print(f"  {'ok    ' if holds else 'FAILED'} {claim}", flush=True)
+    return holds
+
+
+def exercise(server, model, learning_rate):
+    """Yields each check, and returns what must equal a cold start."""
+    optimizer = torch.optim.Adam(model.parameters(), learning_rate)
+
+    def train():
+        tokens = torch.randint(1000, (2, 16))
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def sync(engines, what):
+        report = engines.sync(publisher.publish(), TIMEOUT_S)
+        (name,) = engines.names
+        print(
+            f"         {what}: {report.changed:,} of {report.elements:,} values changed,"
+            f" {report.wire_bytes[name]:,} of {report.dense_bytes:,} bytes sent",
+            flush=True,
+        )
+        return report
+
+    seen, first = {}, server.checksums()
+    wrong = {name: p for name, p in model.state_dict().items() if name != "model.norm.weight"}
+    with sparsesync.Publisher(wrong, dtype=torch.bfloat16) as publisher:
+        try:
+            Client(publisher, server.url, timeout=TIMEOUT_S)
+            refusal = ""
+        except sparsesync.Error as error:
+            refusal = str(error)
+    yield check("a publisher that lacks a tensor is refused by name", "norm.weight" in refusal)
+
+    with sparsesync.Publisher(model, dtype=torch.bfloat16) as publisher:
+        with Client(publisher, server.url, timeout=TIMEOUT_S) as engines:
+            yield check("connecting leaves the weights alone", server.checksums() == first)
+            for rank in server.status():
+                print(f"         {rank['computed']} computed, {rank['mirror_bytes']:,} B mirrored")
+            sync(engines, "join")
+            train()
+            with ThreadPoolExecutor(1) as pool:
+                running = pool.submit(server.complete, PROMPT[:8], 100)
+                sync(engines, "step")
+                tokens = running.result()["usage"]["completion_tokens"]
+            yield check("a request that runs beside a sync completes", tokens == 100)
+        server.logprobs()  # The prefix cache now holds what these weights made of the prompt.
+        train()
+        with Client(publisher, server.url, prefix_cache="keep", timeout=TIMEOUT_S) as engines:
+            sync(engines, "reconnect and step")
+            seen["kept"] = server.logprobs()
+        with Client(publisher, server.url, timeout=TIMEOUT_S) as engines:
+            sync(engines, "idle")
+            seen["flushed"], seen["weights"] = server.logprobs(), server.checksums()
+            server.call("/weight_checker", {"action": "reset"})
+            report = sync(engines, "after zeroing")
+            seen["repaired"] = server.checksums()
+            label = server.call("/weight_info", method="GET")["weight_version"]
+            yield check("vLLM reports the version", label == str(report.version))
+    yield check("training changed the weights", seen["weights"] != first)
+    return seen
+
+
+def prove(case, folder):
+    source, ranks, learning_rate = CASES[case]
+    torch.manual_seed(0)
+    if isinstance(source, str):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_config(source)
+        model.to(torch.bfloat16).save_pretrained(source := folder / f"{case}-start")
+        model.float()
+    backend = ("--weight-transfer-config", '{"backend": "sparsesync"}')
+    with serving(source, ranks, folder / f"{case}.log", *backend) as server:
+        seen = yield from exercise(server, model, learning_rate)
+    model.to(torch.bfloat16).save_pretrained(folder / f"{case}-end")
+    with serving(folder / f"{case}-end", ranks, folder / f"{case}-cold.log") as cold:
+        weights, logprobs = cold.checksums(), cold.logprobs()
+    yield check(f"all {len(weights)} tensors equal a cold start's", seen["weights"] == weights)
+    yield check("logprobs after a flush equal a cold start's", seen["flushed"] == logprobs)
+    yield check("logprobs over a kept prefix cache do not", seen["kept"] != logprobs)
+    yield check("zeroed weights are repaired", seen["repaired"] == weights)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; default: all")
+    parser.add_argument("--keep", type=Path, help="a folder for the checkpoints and server logs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    results = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        for case in arguments.cases or CASES:
+            print(case, flush=True)
+            results += prove(case, folder)
+    print(f"{sum(results)} of {len(results)} checks hold")
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
