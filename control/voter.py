@@ -44,7 +44,8 @@ class Voter:
         # A ballot cannot pass without this rank, so a vote that was never cast is a safe no.
         if not await self._until(lambda: self._line.connected, timeout_s if agreed else 0):
             return refusal
-        self._open = Vote(self._next, subject, agreed, value, "" if agreed else refusal.reason)
+        reason = "" if agreed else refusal.reason
+        self._open = Vote(self._next, subject, agreed, int(value), reason)
         self._next, self._outcome = self._next + 1, None
         self._line.send(self._open)
         try:

@@ -55,8 +55,16 @@ class SubscriberRank:
 
     async def stage(self, order: Order, timeout_s: float) -> Candidate:
         """If time runs out, what has arrived is kept, and the next call goes on from there."""
+        started_s = time.monotonic()
         async with self._gate.opened(order):
-            return await self._within(timeout_s, self._await_staging())
+            while True:
+                staged = await self._within(timeout_s, self._await_staging(), started_s)
+                if staged.transfer and staged.transfer.order not in (None, order):
+                    # The weights were the engine's again between the calls. This is outside the
+                    # deadline, or a caller that polls could be cut short here every time.
+                    await self._audit()
+                if staged is self._staged:
+                    return staged
 
     async def commit(self, staged: Candidate, order: Order, timeout_s: float | None) -> int:
         started_s = time.monotonic()
@@ -134,6 +142,8 @@ class SubscriberRank:
                 self._unstage()
                 task = self._staging = self._staging or asyncio.create_task(self._stage())
             await asyncio.wait([task])
+            while self._gate.suspended:
+                await self.follower.changed.changed()
             if task is not self._staging:  # A rollback or a failed check started it over.
                 continue
             self._staging = None
@@ -275,9 +285,12 @@ class SubscriberRank:
         self._member.stage(None)
         self.follower.tell()
 
-    async def _within(self, timeout_s: float | None, work: Awaitable[T]) -> T:
+    async def _within(
+        self, timeout_s: float | None, work: Awaitable[T], since_s: float | None = None
+    ) -> T:
+        spent_s = 0 if since_s is None else time.monotonic() - since_s
         try:
-            async with asyncio.timeout(timeout_s) as deadline:
+            async with asyncio.timeout(timeout_s and timeout_s - spent_s) as deadline:
                 return await work
         except TimeoutError:
             if not deadline.expired():

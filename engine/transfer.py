@@ -19,6 +19,7 @@ from sparsesync.engine.change import Change, decode, staged_sizes
 from sparsesync.engine.gate import Gate
 from sparsesync.engine.link import Link, Traffic
 from sparsesync.engine.tracks import Marks, Track
+from sparsesync.engine.worker import Order
 from sparsesync.kernels.views import Ints, Table
 
 #: Rounds in a row that may bring nothing usable. Drift alone takes one.
@@ -37,6 +38,8 @@ class Transfer:
         self.progressed_s = time.monotonic()
         #: Of the addresses at which the first segment was checked.
         self.generation: int | None = None
+        #: Of the call in which that was.
+        self.order: Order | None = None
         self._links, self._gate, self._drifted = links, gate, drifted
         self._streaming = False
         self._staged_bytes = 0
@@ -127,7 +130,7 @@ class Transfer:
     ) -> None:
         def absorb() -> None:
             if self.generation is None:
-                self.generation = track.region.live.generation
+                self.generation, self.order = track.region.live.generation, self._gate.order
             with trace.span("unpack"):
                 drifts = [self._take(t, segments, records, data) for t in (track, *track.echoes)]
             if any(drifts):
