@@ -15,6 +15,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from sparsesync.bindings.demo.command import demo
+from sparsesync.bindings.doctor import doctor
 from sparsesync.bindings.serve import serve
 from sparsesync.bindings.status import status
 from sparsesync.control.errors import Error, printable
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 
 app.command()(demo)
+app.command()(doctor)
 app.command()(serve)
 app.command()(status)
 
