@@ -72,7 +72,8 @@ u32 word_of_rank(const RankedMask& mask, u32 rank) {
 void split_planes(const u8* classes, u64* planes) {
     const __m256i low = load256(classes), high = load256(classes + 32);
     for (int b = 0; b < 4; ++b) {
-        planes[b * WORDS] = top_bits(_mm256_slli_epi16(low, 7 - b), _mm256_slli_epi16(high, 7 - b));
+        const int up = 7 - b;
+        planes[b * WORDS] = top_bits(_mm256_slli_epi16(low, up), _mm256_slli_epi16(high, up));
     }
 }
 
@@ -99,7 +100,7 @@ __m256i load_odd(const void* at) {
     return _mm256_castps_si256(_mm256_movehdup_ps(_mm256_loadu_ps(static_cast<const float*>(at))));
 }
 
-u64 sum_lanes(__m256i lanes) { return u64(lanes[0]) + u64(lanes[1]) + u64(lanes[2]) + u64(lanes[3]); }
+u64 sum_lanes(__m256i v) { return u64(v[0]) + u64(v[1]) + u64(v[2]) + u64(v[3]); }
 
 template <int SHARE>
 Sums tile_sums(const u8* tile, Lookahead& lookahead) {

@@ -83,9 +83,11 @@ u32 count_bits(RankedMask& mask) {
         __m512i sums = _mm512_add_epi64(counts, shift_lanes<1>(counts));
         sums = _mm512_add_epi64(sums, shift_lanes<2>(sums));
         sums = _mm512_add_epi64(sums, shift_lanes<4>(sums));
-        const u64 fields = _mm_cvtsi128_si64(_mm512_castsi512_si128(_mm512_alignr_epi64(sums, sums, 7)));
+        const __m512i last = _mm512_alignr_epi64(sums, sums, 7);
+        const u64 fields = _mm_cvtsi128_si64(_mm512_castsi512_si128(last));
         const u64 through = (fields + total) * FIELDS;
-        sums = _mm512_add_epi64(_mm512_sub_epi64(sums, counts), _mm512_set1_epi64(through - fields));
+        sums = _mm512_sub_epi64(sums, counts);
+        sums = _mm512_add_epi64(sums, _mm512_set1_epi64(through - fields));
         store512(mask.before + half, _mm512_permutexvar_epi16(load512(WORD_ORDER.lanes), sums));
         total = through >> 48;
     }

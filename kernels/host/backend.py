@@ -145,6 +145,6 @@ def _changes(changes: Changes) -> _native._Changes:
     return (
         _memory(changes.positions),
         _memory(changes.values),
-        np.require(changes.starts, np.int64, "CW"),
-        np.require(changes.counts, np.int64, "CW"),
+        np.require(changes.starts, np.int64, ["C", "W"]),
+        np.require(changes.counts, np.int64, ["C", "W"]),
     )

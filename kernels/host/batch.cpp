@@ -259,8 +259,9 @@ void Batches::swap(const Views& views, const Changes& changes, Array<Sums> shift
     const int width = views.element.width;
     const SegmentKernels& kernels = kernels_(width);
     check_for_digest(views);
-    each(views.size(), check(changes, views.size(), width) * LINE,
-         [&](i64 i, Scratch&) { shift[i] = kernels.swap(views[i], entries_of(changes, i, width)); });
+    each(views.size(), check(changes, views.size(), width) * LINE, [&](i64 i, Scratch&) {
+        shift[i] = kernels.swap(views[i], entries_of(changes, i, width));
+    });
 }
 
 void Batches::overlay(Array<const OverlayJob> jobs, int width) {

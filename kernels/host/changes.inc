@@ -34,7 +34,9 @@ i64 compare_segment(const Segment& old_segment, const Segment& new_segment, bool
                     Scratch& scratch) {
     // Shorter runs are cheaper to gather into a chunk than to compare one by one.
     constexpr i64 SHORT_RUN = 32;
-    Cursor<T> old_cursor(old_segment), new_cursor(new_segment);
+    Panels old_panels, new_panels;
+    Cursor<T> old_cursor(old_segment, advance ? nullptr : &old_panels);
+    Cursor<T> new_cursor(new_segment, &new_panels);
     alignas(LINE) T old_buffer[CHUNK], new_buffer[CHUNK];
     i64 total = 0;
     for (i64 at = 0, n; at < old_segment.length; at += n) {

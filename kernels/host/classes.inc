@@ -65,7 +65,7 @@ struct ClassIndex {
         return next;
     }
 
-    // Indexes the classes that have a count. Requests the half of the next chunk that `scan` left.
+    // Indexes the classes that have a count, and requests half of the next chunk.
     template <class T>
     void build(const u32* counts, Lookahead& lookahead) {
         constexpr int STEPS = CHUNK * sizeof(T) / Lookahead::STEP;

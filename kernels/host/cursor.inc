@@ -38,13 +38,47 @@ void gather(const u8* source, i64 step, i64 count, T* target) {
     for (i64 i = 0; i < count; ++i) target[i] = load<T>(source + i * step);
 }
 
+// A row of a transposed box touches a line for every element. Readers therefore turn several rows
+// at once into a contiguous panel. There are two, since a cursor moves on to the next panel while
+// the end of the last is still in use.
+class Panels {
+public:
+    static constexpr i64 MOST_BYTES = 512 << 10;
+
+    // The elements of a column lie next to each other, and columns lie `step` bytes apart.
+    template <class T>
+    u8* fill(const u8* source, i64 step, i64 rows, i64 columns) {
+        constexpr i64 BLOCK = LINE / sizeof(T);
+        T* const panel = buffers_[turn_ ^= 1].reserve<T>(rows * columns);
+        for (i64 column = 0; column < columns; column += BLOCK) {
+            const i64 count = std::min(BLOCK, columns - column);
+            T block[BLOCK][BLOCK];
+            for (i64 i = 0; i < count; ++i) {
+                const u8* const from = source + (column + i) * step;
+                if (column + i + BLOCK < columns) __builtin_prefetch(from + BLOCK * step, 0, 2);
+                for (i64 r = 0; r < rows; ++r) block[r][i] = load<T>(from + r * sizeof(T));
+            }
+            for (i64 row = 0; row < rows; ++row) {
+                std::memcpy(panel + row * columns + column, block[row], count * sizeof(T));
+            }
+        }
+        return reinterpret_cast<u8*>(panel);
+    }
+
+private:
+    Buffer buffers_[2];
+    int turn_ = 0;
+};
+
 // A place in a segment, which only moves forward. It always stands in a run: evenly spaced
 // elements, up to the end of a span or of a row of its box.
 template <class T>
 class Cursor {
 public:
-    explicit Cursor(const Segment& segment)
+    // A cursor with panels must only read.
+    explicit Cursor(const Segment& segment, Panels* panels = nullptr)
         : element_(&segment.element),
+          panels_(panels),
           span_(segment.spans),
           last_(segment.spans + segment.span_count - 1) {
         enter(0);
@@ -158,7 +192,23 @@ private:
         cast_ = int(span.cast);
         step_ = span.strides[last] * width_of(cast_);
         address_ = reinterpret_cast<u8*>(span.address + elements * width_of(cast_));
+        if (panels_ && last > 0 && span.strides[last - 1] == 1 && run_ == span.shape[last]) {
+            const i64 height = span.shape[last - 1], row = (span.first + offset) / run_ % height;
+            take_rows(std::min(height - row, (span.count - offset) / run_));
+        }
         run_end_ = offset + run_;
+    }
+
+    // Makes one run of this row and some of the whole rows that follow it in a transposed box.
+    void take_rows(i64 rows) {
+        const i64 width = width_of(cast_);
+        rows = std::min({rows, LINE / width, Panels::MOST_BYTES / (run_ * width)});
+        if (rows < 4 || run_ * width < LINE) return;
+        address_ = cast_ == NO_CAST ? panels_->fill<T>(address_, step_, rows, run_)
+                   : width == 4     ? panels_->fill<u32>(address_, step_, rows, run_)
+                                    : panels_->fill<u16>(address_, step_, rows, run_);
+        step_ = width;
+        run_ *= rows;
     }
 
     void convert_to(T* target, i64 count) const {
@@ -187,6 +237,7 @@ private:
     }
 
     const Element* element_;
+    Panels* panels_;
     const Span *span_, *last_;
     u8* address_ = nullptr;
     i64 step_ = 0, run_ = 0;
@@ -196,7 +247,8 @@ private:
 
 template <class T>
 void copy_segment(const Segment& source, const Segment& target) {
-    Cursor<T> from(source), to(target);
+    Panels panels;
+    Cursor<T> from(source, &panels), to(target);
     alignas(LINE) T buffer[CHUNK];
     for (i64 left = source.length, n; left > 0; left -= n) {
         n = std::min(left, to.direct());

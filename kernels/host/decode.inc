@@ -167,7 +167,8 @@ Decoded unpack_segment(const Segment& base, const Record& record, const u8* body
                        const Entries& out, Scratch& scratch) {
     const auto refused = [&] { return Decoded{false, digest_segment<T>(base), 0, {}}; };
     if (record.form == DENSE) {
-        const Span span{reinterpret_cast<i64>(body), 0, base.length, 0, NO_CAST, 1, {base.length}, {1}};
+        const i64 address = reinterpret_cast<i64>(body);
+        const Span span{address, 0, base.length, 0, NO_CAST, 1, {base.length}, {1}};
         const u64 result = digest_segment<T>({base.element, &span, 1, base.length});
         return {true, digest_segment<T>(base), result, {}};
     }

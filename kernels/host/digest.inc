@@ -40,7 +40,8 @@ Sums shift_of(const i32* positions, const T* old, const T* now, i64 count) {
 // One pass over a segment, which shows each chunk to `visit(chunk, position, count, lookahead)`.
 template <class T, int SHARE = 1, class Visit>
 Sums scan(const Segment& segment, Visit visit) {
-    Cursor<T> cursor(segment);
+    Panels panels;
+    Cursor<T> cursor(segment, &panels);
     alignas(LINE) T buffer[CHUNK];
     Sums sums;
     for (i64 at = 0; at < segment.length; at += CHUNK) {

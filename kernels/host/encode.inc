@@ -220,7 +220,7 @@ private:
         for (T bit = T(codec_.exponent_mask + 1) / 2; bit; bit /= 2) {
             const T mask = T(codec_.exponent_mask << codec_.shift);
             const T least = T((percentile | bit) << codec_.shift);
-            const u32 reached = count_if(old_, count_, [=](T old) { return T(old & mask) >= least; });
+            const u32 reached = count_if(old_, count_, [=](T v) { return T(v & mask) >= least; });
             if (reached > count_ / 1000) percentile |= bit;
         }
         return std::max(int(percentile) + 2 - CLASSES, 0);

@@ -95,7 +95,9 @@ public:
     template <class Work>
     PyObject* run(Work work) {
         bool& busy = instance_->busy();
-        if (busy) return PyErr_Format(PyExc_RuntimeError, "these kernels are in use by another thread");
+        if (busy) {
+            return PyErr_Format(PyExc_RuntimeError, "these kernels are in use by another thread");
+        }
         busy = true;
         PyObject* error = nullptr;
         std::string message;
@@ -202,7 +204,7 @@ PyObject* pack(PyObject*, PyObject* args) {
         return nullptr;
     }
     if (form < PLAIN || form > DENSE) return PyErr_Format(PyExc_ValueError, "no form is %d", form);
-    return call.run([&](Batches& batches) { batches.pack(now, changes, Form(form), out, records); });
+    return call.run([&](Batches& b) { b.pack(now, changes, Form(form), out, records); });
 }
 
 PyObject* unpack(PyObject*, PyObject* args) {

@@ -23,5 +23,7 @@ void narrow_to_float16(const u32* floats, int count, u16* halves) {
         _mm_storeu_si128(reinterpret_cast<__m128i*>(halves + i),
                          _mm256_cvtps_ph(eight, _MM_FROUND_TO_NEAREST_INT));
     }
-    for (; i < count; ++i) halves[i] = _cvtss_sh(load<float>(floats + i), _MM_FROUND_TO_NEAREST_INT);
+    for (; i < count; ++i) {
+        halves[i] = _cvtss_sh(load<float>(floats + i), _MM_FROUND_TO_NEAREST_INT);
+    }
 }

@@ -27,7 +27,9 @@ i64 seed, accepted, refused;
 u64 checksum;
 std::mt19937_64 rng;
 
+// No expression draws twice in an unspecified order, so a seed means the same on every compiler.
 i64 below(i64 limit) { return i64(rng() % u64(limit)); }
+u64 random_bits(i64 count) { return rng() >> 1 >> (63 - count); }
 
 template <class T, class Vector>
 Array<T> array(Vector& vector) {
@@ -64,7 +66,9 @@ struct Lists {
     i64 start = 0, count;
 
     Lists(i64 count, int width) : positions(count), values(count * width), count(count) {}
-    Changes changes() { return {array<i32>(positions), array<u8>(values), {&start, 1}, {&count, 1}}; }
+    Changes changes() {
+        return {array<i32>(positions), array<u8>(values), {&start, 1}, {&count, 1}};
+    }
 };
 
 struct Body {
@@ -110,15 +114,18 @@ void damage(Body& body) {
         const i64 at = below(size - 1);
         std::swap(data[at], data[at + 1]);
     } else if (kind == 3) {
-        std::fill(data.begin() + below(size), data.end(), below(2) ? 0 : 255);
+        const u8 filling = below(2) ? 0 : 255;
+        std::fill(data.begin() + below(size), data.end(), filling);
     } else if (kind == 4) {  // another mode
         word[3] = u8((word[3] & 3) | below(64) << 2);
     } else if (kind == 5) {  // a class takes another's changes
         std::swap_ranges(word, word + 4, &data[4 * (2 + below(CLASSES))]);
     } else if (kind == 6) {
-        store(&data[4 * below(2)], u32(rng() >> (32 + below(32))));
+        const u32 value = u32(random_bits(below(33)));
+        store(&data[4 * below(2)], value);
     } else if (kind == 7) {
-        data.resize(std::max<i64>(0, size + 4 * (below(16) - 8)), u8(rng()));
+        const u8 filling = u8(rng());
+        data.resize(std::max<i64>(0, size + 4 * (below(16) - 8)), filling);
         body.record.size = u32(data.size());
     } else {  // more or fewer changes, by both accounts
         const u32 more = u32(below(9) - 4);
@@ -154,14 +161,16 @@ void round_of(const std::vector<NamedSet>& sets) {
     const int* const layout = layouts[below(std::size(layouts))];
     const Element element{layout[0], layout[1], layout[2], NO_CAST, 0, 0};
     const int width = element.width, reach = int(below(8 * width));
-    const i64 length = below(4) ? 1 + below(1500) : CHUNK * (1 + below(2)) + below(3) - 1;
+    const i64 edges[] = {-1, 0, 1, CHUNK, CHUNK + 1};
+    const i64 length = below(4) ? 1 + below(1500) : CHUNK + edges[below(5)];
     const i64 rarity = 1 + below(i64(1) << below(8));
     const u64 varying = ~u64(0) >> below(64 - element.exponent_shift);
     Bytes old_bytes(length * width), new_bytes(length * width);
     for (i64 i = 0; i < length; ++i) {
         u64 bits = rng() & varying;
         std::memcpy(&old_bytes[i * width], &bits, width);
-        if (below(rarity) == 0) bits += (below(2) ? 1 : -1) * (1 + (rng() >> 1 >> (63 - reach)));
+        const u64 step = 1 + random_bits(reach);
+        if (below(rarity) == 0) bits += below(2) ? step : -step;
         std::memcpy(&new_bytes[i * width], &bits, width);
     }
     const Weights old(element, old_bytes), now(element, new_bytes);
@@ -180,7 +189,9 @@ void round_of(const std::vector<NamedSet>& sets) {
         if (!passes_check_records(body.record, length, width)) continue;
         const Weights& base = below(8) ? old : now;
         const u64 result = decode(sets[0].kernels, base, body);
-        for (size_t i = 1; i < sets.size(); ++i) CHECK(decode(sets[i].kernels, base, body) == result);
+        for (size_t i = 1; i < sets.size(); ++i) {
+            CHECK(decode(sets[i].kernels, base, body) == result);
+        }
         ++(result ? accepted : refused);
         checksum = mix(checksum + result);
     }

@@ -22,6 +22,7 @@ from support.kernel_cases import (
     REFERENCE,
     assert_same,
     bits,
+    check_update,
     encoded,
     pair_name,
     random_bits,
@@ -89,6 +90,17 @@ def test_the_longest_segment(kernels, dtype):
     views = of_tensors([old], dtype, length)
     kernels.swap(views, kernels.unpack(views, records, data).changes)
     assert torch.equal(bits(old), bits(new))
+
+
+@pytest.mark.parametrize("source", [torch.uint8, BF16, torch.float32, torch.int64])
+def test_transposed_boxes(kernels, source):
+    """Their rows are read a panel at a time; these have several panels, cut by segments."""
+    rng, dtype = np.random.default_rng(3), BF16 if source.is_floating_point else source
+    new = [weights(rng, source, 2 * 131 * 70).view(2, 131, 70).mT]
+    new.append(weights(rng, source, 4096 * 9).view(4096, 9).T)
+    old = [stepped(rng, t.to(dtype), 0.01) for t in new]
+    check_update(kernels, CPU, old, new, 40_000, [Form.COMPACT])
+    check_update(kernels, CPU, old[:1], new[:1], 5001, [Form.PLAIN])
 
 
 def test_bodies_may_lie_at_any_address(kernels):
