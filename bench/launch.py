@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from sparsesync.bench.machine import machine
 from sparsesync.bench.world import Place, World, launched, meet
 from sparsesync.bindings.demo.children import Channel, Child, receive_any, serve
 from sparsesync.bindings.demo.display import Status
-from sparsesync.control.errors import UsageError
+from sparsesync.control.errors import TransportError, UsageError, printable
 
 Result = dict[str, Any]
 WORK: dict[str, Callable[[World, Any, Status], Result]] = {"sync": sync.run, "fabric": fabric.run}
@@ -32,14 +32,27 @@ class Job:
     threads: int | None = None
 
 
+@contextmanager
+def _among_ranks(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo reports a lost peer as a bare RuntimeError, which starts with its own source path.
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        cause = printable(str(error).partition("\n")[0].rpartition("] ")[2])
+        raise TransportError(f"rank {rank} is cut off from the other ranks: {cause}") from error
+
+
 def _take_part(job: Job, place: Place, namespace: str | None, status: Status) -> Result:
-    world = meet(place, job.device, namespace)
-    cores = len(os.sched_getaffinity(0))
-    neighbours = world.machines.count(world.machines[world.rank])
-    torch.set_num_threads(job.threads or max(1, cores // neighbours))
-    result = WORK[job.work](world, job.plan, status if world.rank == 0 else lambda _: None)
-    machines = {found["host"]: found for found in world.gather(machine())}
-    dist.destroy_process_group()
+    with _among_ranks(place.rank):
+        world = meet(place, job.device, namespace)
+        cores = len(os.sched_getaffinity(0))
+        neighbours = world.machines.count(world.machines[world.rank])
+        torch.set_num_threads(job.threads or max(1, cores // neighbours))
+        result = WORK[job.work](world, job.plan, status if world.rank == 0 else lambda _: None)
+        machines = {found["host"]: found for found in world.gather(machine())}
+        dist.destroy_process_group()
     return result | {"machines": list(machines.values()), "threads": torch.get_num_threads()}
 
 
@@ -53,6 +66,8 @@ def launch(job: Job, ranks: int, private: bool, status: Status) -> Result | None
             raise UsageError("--rate makes links on one machine: omit it under torchrun or srun")
         if ranks > place.size:
             raise UsageError(f"this needs {ranks} ranks, but {place.size} were started")
+        if place.rank == 0:
+            status(f"waiting for all {place.size} ranks")
         result = _take_part(job, place, None, status)
         return result if place.rank == 0 else None
 

@@ -18,9 +18,10 @@ import torch.distributed as dist
 from sparsesync.bindings.demo.policy import device_of
 from sparsesync.control.errors import UsageError
 
+TIMEOUT_S = 600
+TIMEOUT = timedelta(seconds=TIMEOUT_S)
 #: Ranks that sit out a case wait this long for the next.
 PATIENCE = timedelta(hours=1)
-TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,9 @@ class World:
     def first(self, size: int) -> World | None:
         """The first `size` ranks, or None on the others. Every rank calls this."""
         ranks = list(range(size))
-        timeout = timedelta(seconds=TIMEOUT_S)
-        group = data_group = dist.new_group(ranks, timeout)
+        group = data_group = dist.new_group(ranks, TIMEOUT)
         if self.backend != "gloo":
-            data_group = dist.new_group(ranks, timeout, self.backend)
+            data_group = dist.new_group(ranks, TIMEOUT, self.backend)
         if self.rank >= size:
             return None
         return replace(self, size=size, group=group, data_group=data_group)
@@ -119,8 +119,9 @@ def _address_toward(host: str) -> str:
 
 def meet(place: Place, device_type: str, namespace: str | None) -> World:
     device = device_of(place.local_rank) if device_type == "cuda" else torch.device("cpu")
-    dist.init_process_group("gloo", place.rendezvous, PATIENCE, place.size, place.rank)
-    world = World(place.rank, place.size, device, namespace=namespace)
+    dist.init_process_group("gloo", place.rendezvous, TIMEOUT, place.size, place.rank)
+    everyone = dist.new_group(timeout=PATIENCE)
+    world = World(place.rank, place.size, device, everyone, namespace=namespace)
     gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     machines, gpus = zip(*world.gather([socket.gethostname(), gpu]), strict=True)
     # On the master's own machine, its name may resolve to loopback. The last rank knows better.

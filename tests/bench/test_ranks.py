@@ -108,8 +108,10 @@ def test_with_the_variables_of_srun():
             stack.enter_context(started(*command, SLURM_PROCID=n, SLURM_LOCALID=n, **common))
             for n in "01"
         ]
-        (first, errors), (second, _) = (rank.communicate(timeout=200) for rank in ranks)
-    assert [rank.returncode for rank in ranks] == [0, 0], errors
+        second, errors = ranks[1].communicate(timeout=200)
+        assert ranks[1].returncode == 0, errors
+        first, errors = ranks[0].communicate(timeout=60)
+        assert ranks[0].returncode == 0, errors
     assert "cpu memory over ucx" in first
     assert second == ""
 
