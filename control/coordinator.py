@@ -40,7 +40,8 @@ class _Group:
     ballots: Ballots
     peers: dict[int, int] = field(default_factory=dict)
     statuses: dict[int, Status] = field(default_factory=dict)
-    left: bool = False
+    #: The ranks that said goodbye.
+    left: set[int] = field(default_factory=set)
     told: object = None
 
 
@@ -80,7 +81,9 @@ class Coordinator:
             return []
         group, rank = self._subscribers.pop(peer)
         del group.peers[rank]
-        group.statuses.pop(rank, None)
+        # One rank may commit and close before another's acknowledgement of that commit arrives.
+        if (status := group.statuses.pop(rank, None)) and rank in group.left:
+            group.statuses[rank] = replace(status, linked=False)
         if not group.peers:
             del self._groups[group.join.name]
         return _outcomes(group, group.ballots.lose(rank)) + self._report(group)
@@ -147,6 +150,8 @@ class Coordinator:
             return [(peer, Refused(f"there are already {MAX_SUBSCRIBERS} subscribers"))]
         group = self._groups.setdefault(join.name, _Group(join, Ballots(join.ranks)))
         group.peers[join.rank] = peer
+        group.statuses.pop(join.rank, None)
+        group.left.discard(join.rank)
         self._subscribers[peer] = group, join.rank
         sends.append((peer, Admitted(self._run.epoch if self._run else 0)))
         if self._run and (described := self._run.describe()):
@@ -157,7 +162,7 @@ class Coordinator:
         if isinstance(message, Vote):
             return _outcomes(group, group.ballots.cast(rank, message))
         if isinstance(message, Leave):
-            group.left = True
+            group.left.add(rank)
             return []
         group.statuses[rank] = message
         return self._report(group)
@@ -193,7 +198,9 @@ class Coordinator:
             max(s.pause_s for s in whole),
             ", ".join(sorted({s.route for s in whole} - {""})),
         )
-        return Standing(join.name, join.pool, status, group.left)
+        owed = any(known[r].committed > status.committed for r in group.left if r in known)
+        left = bool(group.left) and not (owed and group.peers)
+        return Standing(join.name, join.pool, status, left)
 
 
 def _outcomes(group: _Group, told: Told) -> Sends:
