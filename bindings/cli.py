@@ -16,6 +16,7 @@ import typer
 
 from sparsesync.bindings.demo.command import demo
 from sparsesync.bindings.doctor import doctor
+from sparsesync.bindings.relay import relay
 from sparsesync.bindings.serve import serve
 from sparsesync.bindings.status import status
 from sparsesync.control.errors import Error, printable
@@ -31,6 +32,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(doctor)
 app.command()(serve)
+app.command()(relay)
 app.command()(status)
 
 

@@ -6,7 +6,7 @@ import atexit
 import os
 import secrets
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,12 +15,11 @@ import torch.distributed as dist
 
 from sparsesync.bindings.modules import Model, weights_of
 from sparsesync.control.access import TLS, Access
-from sparsesync.control.channel import parse_address
 from sparsesync.control.errors import UsageError
 from sparsesync.control.messages import MAX_NAME_LENGTH, Join
 from sparsesync.control.tasks import Signal
 from sparsesync.engine import settings
-from sparsesync.engine.follower import Follower
+from sparsesync.engine.failover import Roamer, sources_of
 from sparsesync.engine.gate import Gate
 from sparsesync.engine.groups import Group
 from sparsesync.engine.layout import Catalog
@@ -74,7 +73,7 @@ class BaseSubscriber:
     def __init__(
         self,
         model: Model | Factory,
-        address: str,
+        address: str | Sequence[str],
         *,
         name: str | None = None,
         pool: str = "default",
@@ -86,7 +85,7 @@ class BaseSubscriber:
         tls: TLS | None = None,
         peer_timeout: float = settings.PEER_TIMEOUT_S,
     ) -> None:
-        parse_address(address)
+        sources = sources_of(address)
         settings.check_size("staging_size", staging_size)
         if name is None:
             name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
@@ -115,7 +114,7 @@ class BaseSubscriber:
         leader = everyone[0]
         join = Join(leader.name, leader.instance, leader.pool, ranks.rank, ranks.ranks)
         names = {tensor for one in everyone for tensor in one.tensors}
-        follower = Follower(address, join, network, gate, changed, discover, names)
+        follower = Roamer(sources[0], join, network, gate, changed, discover, names, sources)
         self._rank = SubscriberRank(follower, staging_size)
         self._runtime = Runtime("subscriber")
         # Left running at exit, the loop's thread would be killed inside UCX or a kernel.

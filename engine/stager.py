@@ -76,16 +76,27 @@ class Stager:
         def is_over() -> bool:
             return target.run != self._member.announce.run
 
-        if is_over():
-            return Ending.GONE
-        # The trainer of a run that has ended may be stopped, and would never answer a pull.
-        fetching = asyncio.create_task(self._persist(transfer, budget))
-        fetching.add_done_callback(lambda _: self._changed.notify())
-        try:
-            await self._changed.until(lambda: fetching.done() or is_over())
-        finally:
-            await stop(fetching)
-        return Ending.GONE if is_over() else fetching.result()
+        async def over(wiring: Wiring) -> Ending | None:
+            """None if the follower has moved to another source meanwhile."""
+            transfer.use(wiring.links)
+            # The trainer of a run that has ended may be stopped, and would never answer a pull.
+            fetching = asyncio.create_task(self._persist(transfer, budget))
+            fetching.add_done_callback(lambda _: self._changed.notify())
+            try:
+                await self._changed.until(
+                    lambda: fetching.done() or is_over() or follower.wiring is not wiring
+                )
+            finally:
+                await stop(fetching)
+            return None if is_over() or fetching.cancelled() else fetching.result()
+
+        follower, ending = self._follower, None
+        while ending is None:
+            await self._changed.until(lambda: is_over() or follower.wiring or follower.obstacle)
+            ending = (
+                Ending.GONE if is_over() or not follower.wiring else await over(follower.wiring)
+            )
+        return ending
 
     async def is_whole(self, version: Version) -> bool:
         self.awaiting = f"all ranks of {self._follower.address} to capture version {version.number}"

@@ -63,6 +63,13 @@ class Transfer:
             for track, pending in self._pending.items()
         }
 
+    def use(self, links: list[Link]) -> None:
+        """Go on from another source. It has its own segments, so what is staged is of no use."""
+        if links is not self._links:
+            self._links, self.tracks = links, [track for link in links for track in link.tracks]
+            self.changes, self._staged_bytes = [], 0
+            self.aim(self.target)
+
     def stream(self) -> None:
         """On the worker: write what is staged, and from now on whatever arrives. No way back."""
         self._streaming = True
@@ -127,21 +134,24 @@ class Transfer:
 
     async def _absorb(
         self, track: Track, segments: Ints, records: Table, data: torch.Tensor
-    ) -> None:
-        def absorb() -> None:
+    ) -> float:
+        def absorb() -> float:
+            started_s = time.monotonic()
             if self.generation is None:
                 self.generation, self.order = track.region.live.generation, self._gate.order
             with trace.span("unpack"):
                 drifts = [self._take(t, segments, records, data) for t in (track, *track.echoes)]
             if any(drifts):
                 loop.call_soon_threadsafe(self._drifted)
+            return time.monotonic() - started_s
 
         loop = asyncio.get_running_loop()
         awaited = self._pending[track][segments]
-        await self._gate.run(absorb)
+        unpack_s = await self._gate.run(absorb)
         # Buckets that keep arriving damaged are no progress.
         if (awaited & ~self._pending[track][segments]).any():
             self.progressed_s = time.monotonic()
+        return unpack_s
 
     def _take(self, track: Track, segments: Ints, records: Table, data: torch.Tensor) -> bool:
         """Check and keep one bucket. Returns whether the weights had drifted."""
