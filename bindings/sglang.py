@@ -66,8 +66,7 @@ def _receiver(runner: Any, ranks: int) -> Receiver:
 
     if get_parallel().pp_size > 1 or get_exec().moe.enable_eplb:
         raise UsageError("sparsesync supports neither pipeline stages nor EPLB in SGLang")
-    index = None if runner.device == "cpu" else runner.gpu_id
-    device = torch.device(runner.device, index)
+    device = torch.device("cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}")
 
     def place(frozen: tuple[str, ...], check: bool) -> Placement:
         model, load = runner.model_config, runner.load_config

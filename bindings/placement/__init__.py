@@ -70,9 +70,8 @@ class Placement:
         weights.verify(self._checkpoint)
         if weights.computed:
             heading = (
-                f"{len(weights.computed)} tensors are not plain copies of the publisher's, and are"
-                f" recomputed in every commit, with {sum(weights.mirrored.values()):,} bytes of"
-                " host mirrors"
+                "these are not plain copies of the publisher's tensors, so every commit recomputes"
+                f" them, with {sum(weights.mirrored.values()):,} bytes of host mirrors"
             )
             logger.warning("%s", listing(heading, weights.computed, most=5))
         self._weights = weights

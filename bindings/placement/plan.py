@@ -150,11 +150,11 @@ def _unreachable(
     """Checkpoint data that outlives the cold start must be somewhere that updates can reach."""
     reached = {view.slot for path, view in loaded.items() if path in live}
     known = {view.slot: path for path, view in loaded.items()}
-    others = [s for s in tape.slots.values() if s not in reached and not s.alive.expired()]
+    others = [s for s in tape.slots.values() if s not in reached and s.is_alive]
     if any(contents.depends_on_checkpoint(slot) for slot in others):
         gc.collect()
     for slot in others:
-        if contents.depends_on_checkpoint(slot) and not slot.alive.expired():
+        if contents.depends_on_checkpoint(slot) and slot.is_alive:
             recipe = tape.recipe(View(slot, torch.uint8, (slot.nbytes,), (1,), 0))
             where = f"in {spell(known[slot])}" if slot in known else "outside the model"
             names = ", ".join(sorted(recipe.names))

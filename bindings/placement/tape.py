@@ -19,7 +19,7 @@ from sparsesync.bindings.placement.geometry import Link, link
 class Slot:
     """One storage of the recorded program. It has no memory until it is replayed."""
 
-    alive: StorageWeakRef
+    reference: Any
     nbytes: int
     device: torch.device
     #: The checkpoint tensor that it starts as.
@@ -28,6 +28,11 @@ class Slot:
     constant: torch.UntypedStorage | None = None
     #: The operations that write to it, as ascending positions on the tape.
     writers: list[int] = field(default_factory=list)
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether the recorded program still holds it."""
+        return not self.reference.expired()
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,7 +159,8 @@ class Tape:
         slot = self.slots.get(storage._cdata)
         if slot is None:
             # The weak reference also keeps the key from being reused.
-            slot = Slot(StorageWeakRef(storage), 0, device or tensor.device)
+            reference = StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+            slot = Slot(reference, 0, device or tensor.device)
             slot.constant = None if tensor.is_meta else storage
             self.slots[storage._cdata] = slot
         slot.nbytes = max(slot.nbytes, storage.nbytes())

@@ -7,7 +7,7 @@ worked out from the tape when the code asks for them. Real tensors are only ever
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,7 +30,7 @@ _ALLOCATES = {
     aten.new_empty_strided,
 }
 #: These take only the layout of their first argument. Each gives the value that it fills in.
-_FILLS_LIKE = {
+_FILLS_LIKE: dict[Any, Callable[[Any], Any]] = {
     aten.zeros_like: lambda args: 0,
     aten.new_zeros: lambda args: 0,
     aten.ones_like: lambda args: 1,
@@ -69,7 +69,7 @@ def checkpoint_tensor(
 
 @contextmanager
 def _unrecorded() -> Iterator[None]:
-    with _disable_current_modes(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
         yield
 
 
@@ -135,7 +135,11 @@ class _Recorder(TorchDispatchMode):
         if kind in _FILLS_LIKE:
             func, args, kwargs = aten.fill_.Scalar, (returned, _FILLS_LIKE[kind](args)), {}
             kind, given, changed, results = aten.fill_, [returned], [returned], ()
-        if kind in _ALLOCATES or not (changed or any(results)):
+        if kind in _ALLOCATES:
+            return returned
+        if not (changed or any(results)):
+            if func.namespace != "aten" and (names := self._names((args, kwargs))):
+                raise Untraceable(f"{func} does not declare what it writes", names)
             return returned
 
         # An argument that was only allocated is room for a result, not an input.

@@ -106,9 +106,12 @@ class PlacedWeights(Weights):
                     break
         with torch.inference_mode():
             for path, recipe in self._plan.computed.items():
-                if not recipe.names & unknown and not _same_bits(
-                    self._live(path), self._make(recipe)
-                ):
+                try:
+                    made = self._make(recipe)  # Better that it fails now than in a commit.
+                except RuntimeError as error:
+                    wrong.append(f"{spell(path)} cannot be computed: {error}")
+                    continue
+                if not recipe.names & unknown and not _same_bits(self._live(path), made):
                     wrong.append(f"{spell(path)} is not what a cold start computes")
         if wrong:
             heading = "the serving weights differ from a cold start of their checkpoint"

@@ -24,10 +24,7 @@ class VllmServer(Server):
 
     def act(self, request: Request, deadline: Deadline) -> None:
         if request.action == "connect":
-            try:
-                self._status(deadline)
-            except EngineError as error:
-                raise EngineError(f"{error} ({_SETUP})") from error
+            self._check_setup(deadline)
         request = _stamped(request, deadline)
         statuses = self._ask(request, deadline)
         _check(request, statuses)
@@ -72,6 +69,15 @@ class VllmServer(Server):
             return _errors(self._status(deadline))
         except Error as error:
             return str(error)
+
+    def _check_setup(self, deadline: Deadline) -> None:
+        try:
+            workers = len(self._status(deadline))
+        except EngineError as error:
+            raise EngineError(f"{error} ({_SETUP})") from error
+        # Only one data-parallel replica answers, and its workers may not know of the others.
+        if self.call("/get_world_size", None, deadline, "GET") != {"world_size": workers}:
+            raise EngineError("data parallelism is not supported: start several servers instead")
 
     def _is_paused(self, deadline: Deadline) -> bool:
         reply = self.call("/is_paused", None, deadline, "GET")

@@ -7,10 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
+from vllm.config import CompilationMode, set_current_vllm_config
 from vllm.model_executor.model_loader import weight_tying
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.model_executor.offloader import NoopOffloader, get_offloader
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from sparsesync.control.errors import UsageError
 
 
 def cold_start(
@@ -20,11 +23,18 @@ def cold_start(
     weights: Iterable[tuple[str, torch.Tensor]],
 ) -> torch.nn.Module:
     """The steps of vLLM's default loader. They set globals, so no request may run meanwhile."""
+    if not isinstance(get_offloader(), NoopOffloader):
+        raise UsageError("offloaded weights are not supported")
+    methods = (getattr(module, "quant_method", None) for module in serving.modules())
+    if any(getattr(method, "uses_meta_device", False) for method in methods):
+        raise UsageError("quantization while loading is not supported")
+
     # Layers enter themselves in these tables, where the serving model's must stay.
     config = copy.copy(config)
     config.compilation_config = compilation = copy.copy(config.compilation_config)
     compilation.static_forward_context = {}
     compilation.static_all_moe_layers = []
+    compilation.mode = CompilationMode.NONE  # This model never runs.
 
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         with device:

@@ -188,6 +188,16 @@ def test_vllm_that_its_owner_paused_is_left_to_its_owner(cluster):
     assert server.holds(cluster.trainer) and server.paused
 
 
+def test_vllm_that_is_set_up_wrongly_is_told_how(cluster):
+    server = cluster.start(Vllm)
+    server.broken = {"get_world_size": lambda: {"world_size": 2}}
+    with pytest.raises(sparsesync.Error, match="data parallelism"):
+        cluster.connect()
+    server.broken = {"collective_rpc": lambda **_: 1 / 0}
+    with pytest.raises(sparsesync.Error, match="--weight-transfer-config"):
+        cluster.connect()
+
+
 def test_vllm_that_does_not_pause_is_not_written_to(cluster):
     server = cluster.start(Vllm)
     cluster.connect()

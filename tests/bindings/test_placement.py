@@ -140,6 +140,28 @@ def test_a_replaced_parameter_is_followed_unless_its_layout_changed():
         weights.roots()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("repack", [None, "permute", "tile", "kernel"])
+def test_an_engine_on_a_gpu(repack):
+    def cold_start(weights):
+        with torch.device("cuda"):
+            model = Experts(repack)
+        model.load_weights(weights)
+        model.post_load_weights()
+        return model
+
+    old, new = Experts.checkpoint(0), Experts.checkpoint(1)
+    model = cold_start(old.items())
+    write(Placement(model, cold_start, checkpoint=old.get)(catalog_of(old), {}), new)
+    assert bits(model.cpu()) == bits(Experts.started(new, repack=repack))
+
+
+@torch.library.custom_op("sparsesync_tests::undeclared", mutates_args=[])
+def undeclared(weight: torch.Tensor) -> None:
+    weight.neg_()
+
+
+undeclared.register_fake(lambda weight: None)
 KEPT = []
 OUTSIDE = torch.zeros(4, 6, dtype=BF16)
 
@@ -153,6 +175,7 @@ OUTSIDE = torch.zeros(4, 6, dtype=BF16)
         (lambda m, x: m.w.copy_(OUTSIDE.copy_(x)), "w: .*outside the model"),
         (lambda m, x: KEPT.append(m.w.copy_(x) * 2), "w: a cold start keeps it outside the model"),
         (lambda m, x: m.w.copy_(x[torch.randperm(4)]), "w is computed from values that are random"),
+        (lambda m, x: undeclared(m.w.copy_(x)), "w: .*does not declare what it writes"),
         (lambda m, x: m.w[:2].copy_(x[:2]), "loads part of w"),
         (lambda m, x: None, "loads w"),
     ],

@@ -134,6 +134,9 @@ class Vllm(StandIn):
     def collective_rpc(self, method, args):
         return {"results": [self.in_worker(getattr(self.worker, method), *args)]}
 
+    def get_world_size(self):
+        return {"world_size": 1}
+
     def is_paused(self):
         return {"is_paused": self.paused}
 
