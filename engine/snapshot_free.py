@@ -24,13 +24,14 @@ from sparsesync.engine.live import Live
 from sparsesync.engine.region import Region, packed
 from sparsesync.engine.shelf import Gone, Shelf, most_listed
 from sparsesync.engine.worker import Order, Toolbox
+from sparsesync.kernels.format import aligned
 from sparsesync.kernels.interface import UNLISTED, Changes, Kernels
-from sparsesync.kernels.views import Ints, Table, Views
+from sparsesync.kernels.views import Ints, Table, Views, starts_of
 
 #: Labels of shards that no optimizer owns. Those that are small together keep a snapshot, since
 #: buffers change in the forward pass, at any time.
 FROZEN, SNAPSHOT = -1, -2
-SNAPSHOT_SHARE = 0.01
+SNAPSHOT_SHARE, SNAPSHOT_SLACK_BYTES = 0.005, 1 << 15
 _KINDS = 64
 
 
@@ -104,13 +105,17 @@ class Journal:
         widths = np.array([dtype.itemsize for _, dtype in live.kinds])[live.boxes.group]
         sizes = live.boxes.volumes * widths
         owned = owners >= 0
+        totals = np.bincount(owners[owned], sizes[owned], len(parameters)).astype(np.int64)
         #: For each parameter, the chunk that it is stepped in.
-        self.chunks = _chunks(np.bincount(owners[owned], sizes[owned], len(parameters)))
+        self.chunks = _chunks(totals)
+        self._most = int(totals.max())
         self._labels = np.where(owned, self.chunks[owners], FROZEN)
         others = np.flatnonzero(~owned)[np.argsort(sizes[~owned], kind="stable")]
-        self._labels[others[np.cumsum(sizes[others]) <= SNAPSHOT_SHARE * sizes.sum()]] = SNAPSHOT
+        allowance = SNAPSHOT_SHARE * sizes.sum() + SNAPSHOT_SLACK_BYTES
+        self._labels[others[np.cumsum(sizes[others]) <= allowance]] = SNAPSHOT
         self._shelves: dict[int, list[LiveShelf]] = {}
         self._located = -1
+        self._scratch: dict[torch.device, torch.Tensor] = {}
 
     @property
     def boxes(self) -> Boxes:
@@ -141,21 +146,36 @@ class Journal:
     def stepping(self) -> Iterator[Step]:
         with self._live.pinned():
             self.locate()
-            yield self._history.begin(NONE)
+            try:
+                yield self._history.begin(NONE)
+            finally:
+                self._scratch.clear()
 
     @contextlib.contextmanager
     def writing(self, step: Step, chunks: Sequence[int]) -> Iterator[None]:
         """Log whatever the body writes to these chunks, even if it fails."""
         with contextlib.ExitStack() as stack:
             Order(self._live.devices).apply(self._tools)
-            for shelf in (s for chunk in chunks for s in self._shelves.get(chunk, ())):
+            shelves = [shelf for chunk in chunks for shelf in self._shelves.get(chunk, ())]
+            for shelf, memory in self._lend(shelves):
                 stack.enter_context(shelf.holding(range(len(shelf.locks))))
                 kernels = self._tools[shelf.region.device]
-                memory = kernels.empty(shelf.region.nbytes)
                 kernels.copy(shelf.views, packed(shelf.region.dtype, memory, shelf.region.lengths))
                 stack.callback(self._log, step, shelf, memory)
             stack.callback(lambda: Order(self._live.devices).apply(self._tools))
             yield
+
+    def _lend(self, shelves: list[LiveShelf]) -> Iterator[tuple[LiveShelf, torch.Tensor]]:
+        """Room for a copy of each shelf. One block serves a whole step: freeing one per chunk,
+        between the small logs that stay, would leave the heap full of holes."""
+        for device in dict.fromkeys(shelf.region.device for shelf in shelves):
+            here = [shelf for shelf in shelves if shelf.region.device == device]
+            sizes = aligned(np.array([shelf.region.nbytes for shelf in here]))
+            if len(self._scratch.get(device, ())) < sizes.sum():
+                self._scratch.pop(device, None)
+                self._scratch[device] = self._tools[device].empty(max(int(sizes.sum()), self._most))
+            for shelf, start in zip(here, starts_of(sizes).tolist(), strict=True):
+                yield shelf, self._scratch[device][start:]
 
     def _log(self, step: Step, shelf: LiveShelf, memory: torch.Tensor) -> None:
         region, kernels = shelf.region, self._tools[shelf.region.device]
@@ -181,7 +201,7 @@ def _owners(shards: Sequence[torch.Tensor], parameters: Sequence[torch.Tensor]) 
     return np.where(addresses < ends[nearest], nearest - 1, -1)
 
 
-def _chunks(sizes: np.typing.NDArray[np.generic]) -> Ints:
+def _chunks(sizes: Ints) -> Ints:
     """Runs of parameters, none larger in all than the largest parameter."""
     chunks, chunk, used, most = [], 0, 0, max(sizes.tolist())
     for size in sizes.tolist():
