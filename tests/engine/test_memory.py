@@ -1,0 +1,78 @@
+"""Buckets are neither copied nor hoarded."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from sparsesync.engine.settings import DEPTH
+from sparsesync.engine.transport.ucx_driver import Endpoint
+from sparsesync.kernels.host.backend import HostKernels
+from support.syncing import assert_same, clone, connected, make_weights, step, sync
+
+
+@pytest.mark.parametrize("density", [0.01, 1.0])
+def test_working_memory_does_not_follow_the_largest_tensor(density):
+    """One tensor of 128 buckets, in a process of its own so that its peak means something."""
+    program = f"""
+        import torch, sparsesync
+
+        def peak_mib():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+
+        MIB = 1 << 20
+        trainer = torch.empty(64 * MIB, dtype=torch.bfloat16).normal_()
+        engine = torch.zeros_like(trainer)
+        options = dict(bucket_size=MIB, history_size=6 * MIB, transport="tcp", encoding="compact")
+        with (
+            sparsesync.Publisher({{"w": trainer}}, **options) as publisher,
+            sparsesync.Subscriber(
+                {{"w": engine}}, publisher.address, staging_size=6 * MIB, transport="tcp"
+            ) as subscriber,
+        ):
+            subscriber.connect(60)
+            before = peak_mib()
+            for _ in range(3):
+                trainer.view(torch.int16)[:: {round(1 / density)}] ^= 1
+                publisher.publish()
+                subscriber.update(60)
+            print(peak_mib() - before)
+        assert torch.equal(trainer.view(torch.int16), engine.view(torch.int16))
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    history, staged_and_undo, buckets = 6, 2 * 6, 32
+    assert float(done.stdout) < history + staged_and_undo + buckets
+
+
+def test_ucx_is_handed_the_addresses_that_the_kernels_wrote_and_read(monkeypatch):
+    seen = {"pack": [], "unpack": [], "send": [], "receive": []}
+
+    def spy(owner, name, position):
+        real = getattr(owner, name)
+
+        def call(*args):
+            seen[name].append(args[position].data_ptr())
+            return real(*args)
+
+        monkeypatch.setattr(owner, name, call)
+
+    trainer = make_weights(rows=1024)
+    engine = clone(trainer)
+    with connected(trainer, engine, "ucx", bucket_size=1 << 17, encoding="compact") as ends:
+        sync(*ends)
+        spy(HostKernels, "pack", 4)
+        spy(HostKernels, "unpack", 3)
+        spy(Endpoint, "send", 1)
+        spy(Endpoint, "receive", 1)
+        step(trainer, 1)
+        report = sync(*ends)
+    assert_same(engine, trainer)
+    assert len(seen["pack"]) > 4
+    assert seen["send"] == seen["pack"]
+    assert sorted(seen["unpack"]) == sorted(seen["receive"])
+    assert len(set(seen["receive"])) <= DEPTH
+    assert report.copied_bytes == {"engine": 0}

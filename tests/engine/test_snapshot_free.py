@@ -1,0 +1,174 @@
+"""`optimizer=`: no snapshot, the same bits."""
+
+import copy
+import logging
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch import nn
+
+import sparsesync
+from support.syncing import TIMEOUT, assert_same, connected, sync, zeros
+
+OPTIONS = {"dtype": torch.bfloat16, "bucket_size": 1 << 14, "encoding": "compact"}
+
+
+def make_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(128, 256), nn.BatchNorm1d(256), nn.Linear(256, 96), nn.Linear(96, 200)
+    )
+    model[2].requires_grad_(False)
+    return model
+
+
+def served(model):
+    parameters = dict(model.named_parameters())
+    return {
+        n: t.bfloat16() if n in parameters else t.clone() for n, t in model.state_dict().items()
+    }
+
+
+def trainable(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def train(model, optimizer, seed):
+    def closure():
+        optimizer.zero_grad()
+        inputs = torch.randn(8, 128, generator=torch.Generator().manual_seed(seed))
+        loss = model(inputs).square().mean()
+        loss.backward()
+        return loss
+
+    return optimizer.step(closure)
+
+
+OPTIMIZERS = {
+    "AdamW": lambda p: torch.optim.AdamW([{"params": p[:3]}, {"params": p[3:], "lr": 2e-6}], 1e-6),
+    "fused": lambda p: torch.optim.AdamW(p, 1e-6, fused=True),
+    "SGD": lambda p: torch.optim.SGD(p, 1e-4, momentum=0.9),
+    "LBFGS": lambda p: torch.optim.LBFGS(p, 1e-4, max_iter=2),
+}
+
+
+@pytest.mark.filterwarnings("error:Seems like|Detected call")
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_training_is_unchanged_and_syncs_sparsely(kind, caplog):
+    model = make_model()
+    twin, engine = copy.deepcopy(model), zeros(served(model))
+    optimizer, twins = (OPTIMIZERS[kind](trainable(m)) for m in (model, twin))
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.9) for o in (optimizer, twins)]
+    hooks = []
+    optimizer.register_step_pre_hook(lambda *_: hooks.append(1))
+    with (
+        caplog.at_level(logging.WARNING),
+        connected(model, engine, optimizer=optimizer, **OPTIONS) as ends,
+    ):
+        sync(*ends)
+        for seed, steps in enumerate((1, 3, 0)):
+            for _ in range(steps):
+                assert train(model, optimizer, seed) == train(twin, twins, seed)
+                for scheduler in schedulers:
+                    scheduler.step()
+            report = sync(*ends)
+            assert_same(engine, served(twin))
+            assert report.wire_bytes["engine"] < 0.1 * report.dense_bytes
+    assert_same(model.state_dict(), twin.state_dict())
+    assert len(hooks) == 4
+    assert ("LBFGS cannot be stepped a few" in caplog.text) == (kind == "LBFGS")
+    assert train(model, optimizer, 9) == train(twin, twins, 9)
+
+
+def test_a_version_can_be_pulled_after_later_steps():
+    model = make_model()
+    optimizer, engine = torch.optim.AdamW(trainable(model), 1e-6), zeros(served(model))
+    with connected(model, engine, optimizer=optimizer, **OPTIONS) as (publisher, subscriber):
+        for seed in range(2):
+            train(model, optimizer, seed)
+            publisher.publish()
+            expected = served(model)
+            train(model, optimizer, 5 + seed)
+            subscriber.update(TIMEOUT)
+            assert_same(engine, expected)
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+@pytest.mark.parametrize("when", ["before the step", "after the step"])
+def test_a_write_that_bypasses_the_hook_is_sent(layer, when):
+    model = make_model()
+    optimizer, engine = torch.optim.AdamW(trainable(model), 1e-6), served(model)
+    with connected(model, engine, optimizer=optimizer, **OPTIONS) as ends:
+        sync(*ends)
+        model[layer].weight.data[3, 3] += when == "before the step"
+        train(model, optimizer, 0)
+        model[layer].weight.data[3, 3] += when == "after the step"
+        assert 1 << 14 < sync(*ends).wire_bytes["engine"] < 2 << 14
+    assert_same(engine, served(model))
+
+
+@pytest.mark.parametrize("spoil", ["write", "free"])
+def test_a_version_spoilt_after_publishing_is_never_committed(spoil):
+    model = make_model()
+    optimizer, engine = torch.optim.AdamW(trainable(model), 1e-6), served(model)
+    with connected(model, engine, optimizer=optimizer, **OPTIONS) as (publisher, subscriber):
+        sync(publisher, subscriber)
+        old = served(model)
+        train(model, optimizer, 0)
+        publisher.publish()
+        if spoil == "write":
+            model[0].weight.data[0, 0] += 1
+        else:
+            model[0].weight.data = model[0].weight.data.clone()
+        with pytest.raises(TimeoutError):
+            subscriber.stage(0.5)
+        assert subscriber.version == 1
+        assert_same(engine, old)
+        publisher.publish()
+        assert subscriber.update(TIMEOUT) == 3
+    assert_same(engine, served(model))
+
+
+def test_optimizers_that_cannot_be_hooked_are_refused():
+    model = make_model()
+    with pytest.raises(sparsesync.UsageError, match="object is not a torch"):
+        sparsesync.Publisher(model, optimizer=object())
+    with pytest.raises(sparsesync.UsageError, match="none of the published"):
+        sparsesync.Publisher(model, optimizer=torch.optim.SGD(make_model().parameters(), 0.1))
+
+
+def test_peak_memory_is_a_few_percent_of_the_shard_and_one_parameter():
+    program = """
+        import torch, sparsesync
+
+        def peak_mib():
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+
+        def make(count):
+            ones = (torch.ones(2 << 20, dtype=torch.bfloat16) for _ in range(count))
+            weights = {str(i): one.requires_grad_() for i, one in enumerate(ones)}
+            gradient = torch.zeros(2 << 20, dtype=torch.bfloat16)
+            gradient[::100] = 1
+            for weight in weights.values():
+                weight.grad = gradient
+            return weights, torch.optim.SGD(weights.values(), lr=0.1)
+
+        def run(weights, optimizer):
+            with sparsesync.Publisher(weights, optimizer=optimizer, transport="tcp") as publisher:
+                optimizer.step()
+                assert publisher.publish().wait().changed == 20972 * len(weights)
+
+        run(*make(1))
+        model = make(64)
+        before = peak_mib()
+        run(*model)
+        print(peak_mib() - before)
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) < 0.05 * 256 + 4
