@@ -62,5 +62,8 @@ class SubscriberStatus:
     lag: int
     transport: str
     error: str
+    #: Of its latest update.
+    wire_bytes: int
+    pause_s: float
     #: The encoding of this rank's link to it, and why.
     tuning: str

@@ -79,6 +79,7 @@ class PublisherRank:
         self._listener: Listener | None = None
         self._transports: dict[str, Transport] = {}
         self._source: Source | None = None
+        self._latest: Entry | None = None
         self._talking: asyncio.Task[None] | None = None
 
     def meet(self, capturer: Callable[[], Capturer]) -> None:
@@ -138,7 +139,7 @@ class PublisherRank:
                 heading = f"version {version} was not published within {timeout_s:g} s"
                 raise DeadlineError(listing(heading, self._tally.laggards()))
             entry = await finished(self._capture(version, order))
-            entry.stall_s = time.monotonic() - called_s
+            entry.stall_s, self._latest = time.monotonic() - called_s, entry
             return entry
 
     async def _capture(self, version: int, order: Order) -> Entry:
@@ -172,6 +173,9 @@ class PublisherRank:
         self._pools[name] = pool
         self._changed.notify()
 
+    async def latest(self) -> Report | None:
+        return self._latest and self._tally.report(self._latest, time.monotonic())
+
     async def status(self) -> dict[str, SubscriberStatus]:
         tuners = self._source.tuners if self._source else {}
         return {
@@ -181,6 +185,8 @@ class PublisherRank:
                 lag=self._tally.lag(name),
                 transport=printable(standing.status.route),
                 error=printable(standing.status.reason),
+                wire_bytes=standing.status.wire_bytes,
+                pause_s=standing.status.pause_s,
                 tuning=tuner.why if (tuner := tuners.get(name)) else "",
             )
             for name, standing in self._tally.standings.items()

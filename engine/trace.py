@@ -6,6 +6,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+import torch
+
 Event = tuple[str, float, float]
 
 _recordings: dict[int, list[Event]] = {}
@@ -24,9 +26,15 @@ def recording() -> Iterator[list[Event]]:
 
 @contextlib.contextmanager
 def span(stage: str) -> Iterator[None]:
+    # Sends overlap each other on one thread, which NVTX's stack of ranges cannot show.
+    marked = stage != "send" and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    if marked:
+        torch.cuda.nvtx.range_push(f"sparsesync.{stage}")  # type: ignore[no-untyped-call]
     start = time.monotonic()
     try:
         yield
     finally:
+        if marked:
+            torch.cuda.nvtx.range_pop()  # type: ignore[no-untyped-call]
         for events in list(_recordings.values()):
             events.append((stage, start, time.monotonic()))
