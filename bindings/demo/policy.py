@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import inspect
 import logging
 from pathlib import Path
@@ -15,6 +16,7 @@ from sparsesync.bindings.demo.command import BUILT_IN, DEFAULT_MODEL
 from sparsesync.control.errors import UsageError, printable
 
 SERVING_DTYPE = torch.bfloat16
+HUB_TIMEOUT_S = 15
 
 log = logging.getLogger("sparsesync")
 
@@ -34,18 +36,33 @@ class Policy(Protocol):
         """Append tokens to the rows in `state` (None at first): the next logits, the new state."""
 
 
+def _from_pretrained(name: str) -> tuple[Any, nn.Module]:
+    """A tokenizer and its model: from disk or the cache if they are there, else from the hub."""
+    library: Any = importlib.import_module("transformers")
+    library.logging.set_verbosity_error()
+
+    def load(**options: bool) -> tuple[Any, nn.Module]:
+        tokenizer = library.AutoTokenizer.from_pretrained(name, **options)
+        model = library.AutoModelForCausalLM.from_pretrained(name, use_safetensors=True, **options)
+        return tokenizer, model.eval()
+
+    library.logging.disable_progress_bar()
+    try:
+        return load(local_files_only=True)
+    except (OSError, ValueError):
+        if Path(name).is_dir():
+            raise
+    # One request first, since transformers retries an unreachable hub for most of a minute.
+    hub: Any = importlib.import_module("huggingface_hub")
+    hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=HUB_TIMEOUT_S)
+    library.logging.enable_progress_bar()
+    return load()
+
+
 class Pretrained:
     def __init__(self, name: str, dtype: torch.dtype) -> None:
-        import transformers
-
-        library: Any = transformers
-        library.logging.set_verbosity_error()
-        library.logging.disable_progress_bar()
         self.name = name
-        self.tokenizer = library.AutoTokenizer.from_pretrained(name)
-        self.module: nn.Module = library.AutoModelForCausalLM.from_pretrained(
-            name, use_safetensors=True
-        ).eval()
+        self.tokenizer, self.module = _from_pretrained(name)
         # Only parameters are cast: buffers such as rotary frequencies need their precision.
         for parameter in self.module.parameters():
             parameter.data = parameter.data.to(dtype, copy=True)

@@ -1,6 +1,7 @@
 import logging
 import re
 import signal
+import socket
 import sys
 
 import pytest
@@ -16,9 +17,14 @@ CPU = torch.device("cpu")
 
 
 def test_with_no_hub_it_says_so_and_syncs_the_built_in_model(tmp_path):
-    done = run("demo", "--steps", 2, HF_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
+    with socket.socket() as hub:  # it never listens, so every connection is refused
+        hub.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        empty = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+        done = run("demo", "--steps", 2, HF_ENDPOINT=endpoint, **empty)
     assert done.returncode == 0, done.stderr
     assert "using a small built-in model" in done.stderr
+    assert "Retrying" not in done.stderr
     rows = re.findall(
         r"^ +\d +[\d.]+ +([\d.]+)% .* 1/([\d.]+) .* (\w{8}) exact +ucx", done.stdout, re.M
     )
