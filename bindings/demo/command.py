@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated
 
 import typer
@@ -25,6 +26,8 @@ def demo(
     lr: RateOption = 3e-6,
 ) -> None:
     """Train with GRPO, and sync each step to two rollout processes."""
+    # Three processes share the cores, so a waiting thread must not spin. torch reads this once.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from sparsesync.bindings.demo.run import run
 
     run(model, steps, lr)
