@@ -7,6 +7,7 @@ is never reused.
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from sparsesync.control.ballots import Ballots, Told
@@ -29,6 +30,7 @@ from sparsesync.control.overview import Attendance, Attendee, Inquire, Overview
 from sparsesync.control.runs import RunRecord
 
 MAX_SUBSCRIBERS = 1 << 16
+MAX_SUPERSEDED = 1024
 
 #: Messages, each with its peer. After a Refused, the caller closes that peer's connection.
 Sends = list[tuple[int, object]]
@@ -48,6 +50,8 @@ class _Group:
 class Coordinator:
     def __init__(self) -> None:
         self._run: RunRecord | None = None
+        #: A trainer that never heard its epoch would otherwise come back as a new one.
+        self._superseded: deque[str] = deque(maxlen=MAX_SUPERSEDED)
         self._groups: dict[str, _Group] = {}
         self._publishers: dict[int, int] = {}
         self._subscribers: dict[int, tuple[_Group, int]] = {}
@@ -109,8 +113,10 @@ class Coordinator:
         sends: Sends = []
         run = self._run
         if run is None or run.announce.run != offer.run:
-            if run and 0 < offer.epoch <= run.epoch:
+            if run and (0 < offer.epoch <= run.epoch or offer.run in self._superseded):
                 return [(peer, _fenced(run.announce.run))]
+            if run:
+                self._superseded.append(run.announce.run)
             sends += [(old, _fenced(offer.run)) for old in self._publishers]
             self._publishers.clear()
             epoch = offer.epoch or max(now_ns, run.epoch + 1 if run else 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass, replace
 
 from sparsesync.control.messages import NONE, Announce, Run, Status
@@ -25,14 +24,17 @@ class Member:
         self.held: Version | None = None
         self.status = Status()
         self._rejected = NONE
-        self._left: deque[str] = deque(maxlen=MAX_LEFT_RUNS)
+        #: With the epoch that each had, oldest first.
+        self._left: dict[str, int] = {}
 
     def follow(self, run: Run) -> bool:
-        """Take up a run, unless it has been left: then its trainer is a stale one."""
-        if run.run in self._left:
-            return False
+        """Take up a run, unless its trainer is a stale one."""
         if self.run and self.run.run != run.run:
-            self._left.append(self.run.run)
+            if self._is_stale(run, self.run):
+                return False
+            self._left[self.run.run] = self.run.epoch
+            if len(self._left) > MAX_LEFT_RUNS:
+                del self._left[next(iter(self._left))]
         if self.status.run != run.run:
             self.announce, self.status, self._rejected = Announce(run.run), Status(run.run), NONE
         self.run = run
@@ -96,6 +98,16 @@ class Member:
         self.status = replace(
             self.status, wire_bytes=wire_bytes, copied_bytes=copied_bytes, pause_s=pause_s
         )
+
+    def _is_stale(self, run: Run, current: Run) -> bool:
+        # A run that was left comes back only by being admitted anew, which fences off all others:
+        # refusing it then would leave nothing to follow.
+        if run.run in self._left and run.epoch <= self._left[run.run]:
+            return True
+        # Epochs are clock readings. Those of a separate coordinator compare, even across its
+        # restarts; but a trainer that is its own may have restarted on a host whose clock is slow.
+        has_separate_coordinator = bool(run.addresses and run.addresses[0])
+        return has_separate_coordinator and run.epoch < current.epoch
 
     def _number(self, version: Version | None) -> int:
         """Numbers of other runs mean nothing in this one."""
