@@ -20,6 +20,8 @@ from sparsesync.engine.worker import Toolbox
 from sparsesync.kernels.format import MAX_SEGMENT_BYTES, Digests
 from sparsesync.kernels.views import Ints
 
+_UNCOVERED = "the publisher's ranks do not send each element exactly once"
+
 
 @dataclass(eq=False)
 class Marks:
@@ -64,15 +66,21 @@ def lay_tracks(
         raise FormatError(f"the publisher's segments of {size} bytes are out of range")
     ours = match(catalog, live, group_names)
     tracks: dict[int, list[Track]] = {}
+    unfed = ours.boxes.volumes.copy()
     for rank, owned in enumerate(description.owned):
         firsts: dict[bytes, Track] = {}
         for number, stream in enumerate(plan(Boxes.from_bytes(owned, catalog), ours.boxes)):
+            np.subtract.at(unfed, stream.sink, stream.extent.prod(axis=1))
+            if (unfed[stream.sink] < 0).any():  # Before anything is allocated for the excess.
+                raise FormatError(_UNCOVERED)
             region = Region(live, ours.rows[stream.sink], stream.offset, stream.extent, size)
             track = Track(number, region, bool(ours.checked[stream.sink[0]]))
             tracks.setdefault(rank, []).append(track)
             first = track if track.checked else firsts.setdefault(stream.identity(), track)
             if first is not track and first.region.device == region.device:
                 first.echoes.append(track)
+    if unfed.any():
+        raise FormatError(_UNCOVERED)
     return ours.boxes.to_bytes(), tracks
 
 
