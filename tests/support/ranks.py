@@ -14,6 +14,16 @@ from torch.distributed.device_mesh import DeviceMesh
 
 WORLD = 6
 _DEADLINE_S = 120
+#: Imported once, and not by every rank.
+_PRELOAD = [
+    "peft",
+    "pytest",
+    "sparsesync.bindings.blocking",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+]
 
 
 class Ranks:
@@ -46,9 +56,7 @@ class Ranks:
     def _start(self):
         # The fork server is a fresh interpreter, so no rank inherits UCX or a thread from pytest.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["torch.distributed.fsdp", "torch.distributed.tensor.parallel", "torch._dynamo", "peft"]
-        )
+        context.set_forkserver_preload(_PRELOAD)
         store = self._folders.mktemp("ranks") / "store"
         for rank in range(WORLD):
             ours, theirs = context.Pipe()

@@ -95,6 +95,11 @@ def train(model, optimizer, seed):
     optimizer.zero_grad()
 
 
+def compiled(module):
+    """The same wrapper as with any backend, without the seconds that importing inductor takes."""
+    return torch.compile(module, backend="eager")
+
+
 def with_lora(model, targets=("up", "down"), **options):
     import peft
 

@@ -9,7 +9,7 @@ from sparsesync.bindings.layouts import Box, Fused, Split, Stacked, Transposed, 
 from sparsesync.bindings.modules import weights_of
 from sparsesync.control.errors import UsageError
 from support import trainers
-from support.trainers import assemble, assert_same, boxes, served, tiny
+from support.trainers import assemble, assert_same, boxes, compiled, served, tiny
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])
@@ -93,7 +93,7 @@ def test_transformers_models_match_what_save_pretrained_writes(kind, tmp_path, c
     with caplog.at_level(logging.WARNING, "sparsesync"):
         assert_same(served(model), saved)
         assert_same(served(type(model).from_pretrained(tmp_path)), saved)
-        nested = served(nn.ModuleDict({"actor": torch.compile(model)}))
+        nested = served(nn.ModuleDict({"actor": compiled(model)}))
     assert_same(nested, {f"actor.{name}": tensor for name, tensor in saved.items()})
     assert not [record for record in caplog.records if record.name == "sparsesync"]
 

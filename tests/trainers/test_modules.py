@@ -11,7 +11,7 @@ import sparsesync
 from sparsesync.bindings.modules import weights_of
 from sparsesync.bindings.transforms import fp8
 from sparsesync.control.errors import UsageError
-from support.trainers import Net, assert_same, served, with_lora
+from support.trainers import Net, assert_same, compiled, served, with_lora
 
 
 def test_a_module_is_its_state_dict():
@@ -37,8 +37,8 @@ def test_wrappers_are_known_by_class_and_not_by_name():
     model = Net()
     model.module = nn.ModuleDict({"base_layer": nn.Linear(2, 2), "model": nn.Linear(2, 2)})
     expected = model.state_dict()
-    model.blocks[0] = torch.compile(checkpoint_wrapper(model.blocks[0]))
-    assert_same(served(torch.compile(nn.DataParallel(model))), expected)
+    model.blocks[0] = compiled(checkpoint_wrapper(model.blocks[0]))
+    assert_same(served(compiled(nn.DataParallel(model))), expected)
 
 
 def test_a_mapping_loses_only_unambiguous_markers():
