@@ -11,6 +11,7 @@ from sparsesync.bench.units import show_rate
 from sparsesync.bench.workload import Source
 from sparsesync.bindings.demo.display import size
 from sparsesync.control.errors import UsageError, printable
+from sparsesync.engine.settings import MAX_BUCKET_BYTES, MIN_BUCKET_BYTES, check_size
 
 #: What can be swept, and how one of its values reads.
 AXES: dict[str, Callable[[Any], str]] = {
@@ -41,6 +42,7 @@ def cases(
     found = []
     for combination in itertools.product(*(values[axis] for axis in AXES)):
         rate, density, bucket_size, model_size, subscribers = combination
+        check_size("--bucket-size", bucket_size, MIN_BUCKET_BYTES, MAX_BUCKET_BYTES)
         point = dict(zip(AXES, combination, strict=True))
         named = swept(values) or ["link rate" if rate else "subscribers"]
         entries = [
