@@ -39,6 +39,10 @@ def share(text: str) -> float:
     return _quantity(text, {"": 1, "%": 0.01}, 1e-9, 1, "a share above 0, such as 0.01 or 1%")
 
 
+def seconds(text: str) -> float:
+    return _quantity(text, {"s": 1, "ms": 1e-3}, 0, 3600, "a time, such as 80ms")
+
+
 def count(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,3}", text.strip()):
         raise UsageError(f"'{printable(text)}' is not a count from 1 to 9999")

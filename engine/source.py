@@ -78,10 +78,16 @@ class Source:
             channel.send(Done(Ending.COMPLETE))
             pacer = self._pacers[request.pool] if request.pool in self.pools else self._pacers[""]
             outlet = Outlet(channel, lanes, tuner, pacer, self.encoding, max(request.credits, 1))
-            await self._converse(channel, request, layout, outlet, tuner)
+            await self._converse(channel, request, layout, outlet, tuner, pool)
 
     async def _converse(
-        self, channel: Channel, request: Open, layout: Layout, outlet: Outlet, tuner: Tuner
+        self,
+        channel: Channel,
+        request: Open,
+        layout: Layout,
+        outlet: Outlet,
+        tuner: Tuner,
+        opened: Pool,
     ) -> None:
         async def answer(pull: Pull) -> None:
             pool, copied = self._pool(request), outlet.copied_bytes
@@ -96,6 +102,10 @@ class Source:
                 if isinstance(message, Credit):
                     outlet.credit(message)
                 elif isinstance(message, Pull) and (answering is None or answering.done()):
+                    pool = self._pool(request)
+                    if (pool.transport, pool.streams) != (opened.transport, opened.streams):
+                        channel.send(Refused("the pool's lanes have changed, so its links reopen"))
+                        return
                     answering = tasks.create_task(answer(message))
                 else:
                     raise FormatError(f"{type(message).__name__} is out of place on a link")

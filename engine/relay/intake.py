@@ -7,7 +7,6 @@ a trainer's `wait()` and its staleness bounds then reach the leaves of the tree.
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,6 +57,11 @@ class _Forwarding(Transfer):
         # Drift needs no alarm here: segments that fail their check are simply pulled again.
         super().__init__(target, links, gate, lambda: None)
         self._overlap, self._complete = overlap, complete
+
+    def stream(self) -> None:
+        for track in self.tracks:
+            track.surveyed(self._gate.tools)
+        super().stream()
 
     async def _absorb(
         self, track: Track, segments: Ints, records: Table, data: torch.Tensor

@@ -1,8 +1,11 @@
 """The entry point. It sits above every layer, so it is where `bench` joins the command line."""
 
 from sparsesync.bench.commands import app as bench
+from sparsesync.bench.pool_commands import pools, tune
 from sparsesync.bindings.cli import app, main
 
+bench.command()(pools)
+app.command()(tune)
 app.add_typer(bench, name="bench")
 
 __all__ = ["main"]

@@ -1,0 +1,115 @@
+"""The results of `tune` and of the pools benchmark, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from sparsesync.bench import tables
+from sparsesync.bench.figures import Figure, figure, paired
+from sparsesync.bench.units import show_rate
+from sparsesync.bindings.demo.display import duration, number, size
+from sparsesync.control.errors import printable
+
+Result = dict[str, Any]
+
+
+def show_settings(settings: Result) -> str:
+    return ", ".join(
+        str(value) if key == "encoding" else f"{key} {value}" for key, value in settings.items()
+    )
+
+
+def heading(result: Result) -> str:
+    return (
+        f"{result['workload']}: {size(result['dense_bytes'])}, "
+        f"{result['changed'] / result['elements']:.2%} changed"
+    )
+
+
+def pool_title(name: str, pool: Result) -> str:
+    if "bits_per_s" in pool:
+        return f"{name}: {show_rate(pool['bits_per_s'])}"
+    rate = pool["measured_bits_per_s"]
+    return f"{name}: measured {number(rate / 1e6)} Mbit/s" if rate else name
+
+
+def _sweeps(result: Result) -> Iterator[str]:
+    yield heading(result)
+    yield tables.LEGEND
+    if result["emulated"]:
+        yield "The links are emulated: TCP through token buckets, on one machine."
+    for name, pool in result["pools"].items():
+        count = pool["subscribers"]
+        yield ""
+        members = f"{count} subscriber{'s' * (count > 1)} over {pool['transport']}"
+        yield f"Pool {pool_title(name, pool)}, {members}"
+        yield f"The automatic choice was {pool['why']}"
+        rows = [
+            [
+                show_settings(row["settings"]),
+                figure(row["seconds"]).show(duration),
+                size(row["wire_bytes"]),
+            ]
+            for row in pool["swept"]
+        ]
+        automatic = figure(pool["automatic_s"]).show(duration), size(median(pool["wire_bytes"]))
+        rows.append(["automatic", *automatic])
+        yield from tables.table(["settings", "publish to commit", "on the wire"], rows)
+        ratio = paired(pool["automatic_s"], pool["best_s"]).show()
+        yield f"In fresh rounds, automatic / best ({show_settings(pool['best'])}) = {ratio}"
+
+
+def what_ifs(answers: list[Result]) -> Iterator[str]:
+    rows = []
+    for one in answers:
+        rate, count = one["bits_per_s"], one["subscribers"]
+        dense = duration(8 * count * one["dense_bytes"] / rate) if rate else ""
+        asked = size(one["dense_bytes"]), f"{one['density']:.2%}", show_rate(rate)
+        times = [
+            f"{duration(form['seconds'])}, {size(form['wire_bytes'])}"
+            for form in one["forms"].values()
+        ]
+        rows.append([*asked, f"{one['round_trip_s'] * 1e3:g} ms", str(count), *times, dense])
+    yield "Modelled, not measured: from the host kernels' times on the tuning host."
+    asked_headings = "model", "changed", "link", "round trip", "subscribers"
+    yield from tables.table([*asked_headings, "compact", "plain", "dense, link only"], rows)
+
+
+def _tune(result: Result) -> Iterator[str]:
+    yield from _sweeps(result)
+    if result["what_ifs"]:
+        yield ""
+        yield from what_ifs(result["what_ifs"])
+
+
+def _pools(result: Result) -> Iterator[str]:
+    yield from _sweeps(result)
+    after = ", ".join(duration(median(s)) for s in zip(*result["drop"]["updates_s"], strict=True))
+    yield ""
+    yield f"After the middle link's drop, its updates took {after}."
+    relayed = figure(result["relay"]["seconds"]).show(duration)
+    yield f"Through the relay, the last commit came after {relayed}."
+    yield f"The far pool's full copy took {duration(result['full_copy']['seconds']['far'])}."
+    rows = []
+    for row in result["targets"]:
+        found = Figure(*(row[field] for field in Figure._fields))
+        spread = f"{number(found.low)} to {number(found.high)}" if found.rounds > 1 else ""
+        goal = ", ".join(f"at {end} {row[end]:g}" for end in ("least", "most") if row[end])
+        verdict = "met" if row["met"] else "MISSED"
+        rows.append(
+            [row["measure"], number(found.median), spread, str(found.rounds), goal, verdict]
+        )
+    yield from tables.table(["measure", "figure", "spread", "rounds", "target", ""], rows)
+    yield "After every update, every rollout's hash was the trainer's."
+
+
+RENDERERS = {"tune": _tune, "pools": _pools}
+
+
+def render(result: Result) -> str:
+    if result["benchmark"] not in RENDERERS:
+        return tables.render(result)
+    lines = [*tables._machines(result), "", *RENDERERS[result["benchmark"]](result)]
+    return "\n".join(map(printable, lines))
