@@ -23,7 +23,6 @@ from sparsesync.bindings.inference.client import BaseClient, Deadline, EngineErr
 from sparsesync.bindings.inference.receiver import Receiver
 from sparsesync.bindings.inference.requests import Request, check_release
 from sparsesync.bindings.placement import Placement
-from sparsesync.bindings.placement.plan import REPROCESSED
 from sparsesync.control.errors import Error, UsageError
 
 __all__ = ["Client", "register"]
@@ -125,10 +124,9 @@ class SglangServer(Server):
         try:
             self._in_session(request, deadline)
         except EngineError as error:
-            # Perhaps an earlier trainer's failure. Only a commit may end this pause.
-            self.held |= _NOT_READY in str(error)
-            # The session that carried the request has just processed such tensors a second time.
-            self.held |= REPROCESSED in str(error)
+            # Unsound weights may be an earlier trainer's doing. And until a connect succeeds,
+            # nothing shows that the model came through this session's post-processing unchanged.
+            self.held |= _NOT_READY in str(error) or request.action == "connect"
             if _FAILED in str(error) or _NOT_READY not in str(error):
                 raise
         finally:

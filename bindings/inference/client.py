@@ -207,10 +207,7 @@ class BaseClient:
         report = update.wait(deadline.left_s + GRACE_S, quorum=0)
         if not errors:
             return report
-        failed = {
-            name: f"{error}; the engine is left paused" if name in self.paused else str(error)
-            for name, error in errors.items()
-        }
+        failed = self._reasons(errors)
         pending = [name for name in report.pending if name not in failed]
         report = dataclasses.replace(report, failed=report.failed | failed, pending=pending)
         late = any(isinstance(error, DeadlineError) for error in errors.values())
@@ -286,10 +283,16 @@ class BaseClient:
 
     def _everywhere(self, what: str, work: Callable[[Server], None]) -> None:
         if errors := self._each(work):
-            lines = [f"{name}: {error}" for name, error in errors.items()]
+            lines = [f"{name}: {reason}" for name, reason in self._reasons(errors).items()]
             kinds = {type(error) for error in errors.values()}
             kind = kinds.pop() if kinds <= {DeadlineError} or kinds <= {TransportError} else None
             raise (kind or EngineError)(listing(f"these engines could not {what}", lines))
+
+    def _reasons(self, errors: Mapping[str, Error]) -> dict[str, str]:
+        return {
+            name: f"{error}; the engine is left paused" if name in self.paused else str(error)
+            for name, error in errors.items()
+        }
 
     def _each(self, work: Callable[[Server], None]) -> dict[str, Error]:
         with ThreadPoolExecutor(len(self._servers), "sparsesync-client") as pool:

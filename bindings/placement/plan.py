@@ -27,8 +27,6 @@ from sparsesync.control.errors import MismatchError, listing
 ColdStart = Callable[[Iterable[tuple[str, torch.Tensor]]], torch.nn.Module]
 Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
-REPROCESSED = "is changed again each time that post-processing runs"
-
 
 @dataclass(frozen=True, slots=True)
 class Plan:
@@ -326,4 +324,4 @@ def _disturbed(
             or (after.slot is before.slot and after != before)
             or before.slot in origins.get(after.slot, ())
         ):
-            yield f"{spell(path)} {REPROCESSED}"
+            yield f"{spell(path)} is changed again each time that post-processing runs"

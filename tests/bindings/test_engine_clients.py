@@ -263,8 +263,9 @@ def test_a_refusal_reaches_the_trainer_with_its_names(cluster, engine):
     cluster.restart_trainer()
     with pytest.raises(sparsesync.Error, match=rf"(?s){server.name}.*loads out"):
         cluster.connect()
-    assert not server.paused
+    assert bool(server.paused) == (engine is Sglang)
     cluster.connect(frozen=["out"])
+    assert not server.paused
     cluster.sync()
     assert server.holds(cluster.trainer | {"out": Decoder.checkpoint(0)["out"]})
 
@@ -279,7 +280,7 @@ def test_sglang_takes_derived_tensors(cluster):
 
 def test_sglang_refuses_what_its_session_would_repack_twice(cluster):
     server = cluster.start(Sglang, Experts, repack="kernel")
-    with pytest.raises(sparsesync.Error, match="experts is changed again"):
+    with pytest.raises(sparsesync.Error, match=r"experts is changed again.*left paused"):
         cluster.connect()
     assert server.paused
 

@@ -43,11 +43,13 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 CASES = {
     "llama-tp2": (AutoConfig.for_model("llama", **TINY), 2, 1e-5),
     "moe": (AutoConfig.for_model("qwen3_moe", **TINY, **EXPERTS), 1, 1e-5),
+    "moe-tp2": (AutoConfig.for_model("qwen3_moe", **TINY, **EXPERTS), 2, 1e-5),
     "smollm2": (SMOL, 1, 1e-6),
 }
 #: Longer than two blocks of the prefix cache.
 PROMPT = [(7 * i) % 991 + 3 for i in range(300)]
 TIMEOUT_S = 600
+EXAMPLE = Path(__file__).parents[2] / "examples" / "vllm_trainer.py"
 
 
 class Server:
@@ -190,6 +192,10 @@ def prove(case, folder):
     backend = ("--weight-transfer-config", '{"backend": "sparsesync"}')
     with serving(source, ranks, folder / f"{case}.log", *backend) as server:
         seen = yield from exercise(server, model, learning_rate)
+        if case == "moe-tp2":
+            command = [sys.executable, EXAMPLE, server.url, "--model", source, "--steps", "2"]
+            example = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=TIMEOUT_S)
+            yield check("the example runs", "serves version 2" in example.stdout)
     model.to(torch.bfloat16).save_pretrained(folder / f"{case}-end")
     with serving(folder / f"{case}-end", ranks, folder / f"{case}-cold.log") as cold:
         weights, logprobs = cold.checksums(), cold.logprobs()
