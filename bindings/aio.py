@@ -40,7 +40,7 @@ class Update(BaseUpdate):
         self,
         timeout: float | None = None,
         *,
-        until: Literal["committed", "staged"] = "committed",
+        until: Literal["committed", "staged", "stored"] = "committed",
         quorum: int | None = None,
     ) -> Report:
         return await self._wait(timeout, until, quorum).awaited()
@@ -76,12 +76,12 @@ class Subscriber(BaseSubscriber, _Lifetime):
         await self._ready()
         await self._connect(timeout).awaited()
 
-    async def stage(self, timeout: float | None = None) -> Staged:
+    async def stage(self, timeout: float | None = None, *, version: int | None = None) -> Staged:
         await self._ready()
-        return Staged(self, await self._stage(timeout).awaited())
+        return Staged(self, await self._stage(timeout, version).awaited())
 
-    async def update(self, timeout: float | None = None) -> int:
-        return await (await self.stage(timeout)).commit()
+    async def update(self, timeout: float | None = None, *, version: int | None = None) -> int:
+        return await (await self.stage(timeout, version=version)).commit()
 
     async def rollback(self, timeout: float | None = None) -> int:
         return await self._rollback(timeout).awaited()

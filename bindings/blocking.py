@@ -16,13 +16,13 @@ class Update(BaseUpdate):
         self,
         timeout: float | None = None,
         *,
-        until: Literal["committed", "staged"] = "committed",
+        until: Literal["committed", "staged", "stored"] = "committed",
         quorum: int | None = None,
     ) -> Report:
         """Wait until subscribers hold this version or a later one.
 
         The default quorum is every subscriber that was connected at `publish()`. Missing it
-        raises SyncError, and cancels nothing.
+        raises SyncError, and cancels nothing. With no subscriber, it waits for the store.
         """
         return self._wait(timeout, until, quorum).result()
 
@@ -79,13 +79,16 @@ class Subscriber(BaseSubscriber):
         """Wait for the publisher, and raise if the tensors do not match. `stage` does this too."""
         self._connect(timeout).result()
 
-    def stage(self, timeout: float | None = None) -> Staged:
-        """Wait for a newer version, then receive and check it. The weights are only read."""
-        return Staged(self, self._stage(timeout).result())
+    def stage(self, timeout: float | None = None, *, version: int | None = None) -> Staged:
+        """Wait for a newer version, then receive and check it. The weights are only read.
 
-    def update(self, timeout: float | None = None) -> int:
+        From a store, `version` picks any that it holds, an older one too.
+        """
+        return Staged(self, self._stage(timeout, version).result())
+
+    def update(self, timeout: float | None = None, *, version: int | None = None) -> int:
         """Stage the next version within `timeout`, commit it, and return its number."""
-        return self.stage(timeout).commit()
+        return self.stage(timeout, version=version).commit()
 
     def rollback(self, timeout: float | None = None) -> int:
         """Undo the last commit, and return the version. Only a later one is staged after that."""

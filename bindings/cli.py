@@ -14,6 +14,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from sparsesync.bindings.checkpoints.commands import apply, checkout, diff, inspect
 from sparsesync.bindings.demo.command import demo
 from sparsesync.bindings.doctor import doctor
 from sparsesync.bindings.relay import relay
@@ -34,6 +35,10 @@ app.command()(doctor)
 app.command()(serve)
 app.command()(relay)
 app.command()(status)
+app.command()(diff)
+app.command()(apply)
+app.command()(inspect)
+app.command()(checkout)
 
 
 def _show_version(wanted: bool) -> None:

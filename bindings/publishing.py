@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import os
 import time
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch.optim import Optimizer
 
 from sparsesync.bindings.modules import Dtypes, Model, weights_of
 from sparsesync.bindings.optimizers import OptimizerHooks
+from sparsesync.bindings.storing import Storing, store_pool
 from sparsesync.control.access import TLS, Access
 from sparsesync.control.channel import parse_address
 from sparsesync.control.errors import UsageError
@@ -24,6 +26,8 @@ from sparsesync.engine.groups import Group
 from sparsesync.engine.network import Network
 from sparsesync.engine.publisher import Options, PublisherRank
 from sparsesync.engine.runtime import Call, Runtime
+from sparsesync.engine.store import writer
+from sparsesync.engine.store.objects import Objects
 
 
 class BaseUpdate:
@@ -35,12 +39,15 @@ class BaseUpdate:
         return self._entry.version
 
     def _wait(self, timeout: float | None, until: str, quorum: int | None) -> Call[Report]:
-        if until not in ("committed", "staged"):
-            raise UsageError(f'until must be "committed" or "staged", not {until!r}')
+        front = self._publisher._front
+        if until not in ("committed", "staged", "stored"):
+            raise UsageError(f'until must be "committed", "staged" or "stored", not {until!r}')
+        if until == "stored" and (quorum is not None or not isinstance(front, Storing)):
+            raise UsageError('until="stored" needs a publisher with store=, and takes no quorum')
         settings.check_size("quorum", quorum)
-        timeout_s, rank = settings.seconds("timeout", timeout), self._publisher._rank
+        timeout_s = settings.seconds("timeout", timeout)
         return self._publisher._runtime.call(
-            lambda: rank.wait(self._entry, until, quorum, timeout_s)
+            lambda: front.wait(self._entry, until, quorum, timeout_s)
         )
 
 
@@ -58,6 +65,12 @@ class BasePublisher:
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         profile: Profile | None = None,
         min_changed: int = 0,
+        store: str | os.PathLike[str] | None = None,
+        store_options: Mapping[str, Any] | None = None,
+        anchor_every: int = 50,
+        keep_versions: int = 100,
+        keep_runs: int = 3,
+        flush_timeout: float = settings.TIMEOUT_S,
         coordinator: str | None = None,
         group: dist.ProcessGroup | None = None,
         transport: Literal["auto", "ucx", "tcp"] = "auto",
@@ -89,6 +102,11 @@ class BasePublisher:
             pools=load_profile(profile),
             min_changed=min_changed,
         )
+        policy = writer.Policy(anchor_every, keep_versions, keep_runs)
+        flush_s = settings.seconds("flush_timeout", flush_timeout)
+        objects = None if store is None else Objects(store, store_options)
+        if objects:
+            options.pools[writer.NAME] = store_pool(options.pools, encoding)
         ranks = Group(group)
 
         def capturer() -> Capturer:
@@ -97,12 +115,15 @@ class BasePublisher:
 
         self._runtime = Runtime("publisher")
         self._rank = rank = PublisherRank(ranks, options, self._runtime)
+        self._front = front = Storing(rank, objects, flush_s) if objects else rank
         # Left running at exit, the loop's thread would be killed inside UCX or a kernel.
         atexit.register(self._close)
         try:
             rank.meet(capturer)
+            if isinstance(front, Storing) and ranks.rank == 0:
+                front.lead(policy, options.network, is_alone=ranks.ranks == 1)
             order = rank.capturer.prepare()
-            self._starting = self._runtime.call(lambda: rank.start(order))
+            self._starting = self._runtime.call(lambda: front.start(order))
             self._started()
         except BaseException:
             self._close()
@@ -126,12 +147,12 @@ class BasePublisher:
         settings.check_size("version", version)
         self._runtime.check_open()
         timeout_s, order = settings.seconds("timeout", timeout), self._rank.capturer.prepare()
-        return self._runtime.call(lambda: self._rank.publish(version, order, timeout_s, called_s))
+        return self._runtime.call(lambda: self._front.publish(version, order, timeout_s, called_s))
 
     def _wait_for_subscribers(self, count: int, timeout: float | None) -> Call[list[str]]:
         settings.check_size("count", count)
         timeout_s = settings.seconds("timeout", timeout)
-        return self._runtime.call(lambda: self._rank.wait_for_subscribers(count, timeout_s))
+        return self._runtime.call(lambda: self._front.wait_for_subscribers(count, timeout_s))
 
     def _configure(self, pool: str, changes: Mapping[str, object]) -> Call[None]:
         return self._runtime.call(lambda: self._rank.configure(pool, changes))
@@ -141,4 +162,4 @@ class BasePublisher:
 
     def _close(self) -> None:
         atexit.unregister(self._close)
-        self._runtime.close(self._rank.close)
+        self._runtime.close(self._front.close)

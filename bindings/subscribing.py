@@ -8,7 +8,7 @@ import secrets
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from sparsesync.control.messages import MAX_NAME_LENGTH, Join
 from sparsesync.control.tasks import Signal
 from sparsesync.engine import settings
 from sparsesync.engine.failover import Roamer, sources_of
+from sparsesync.engine.follower import Follower
 from sparsesync.engine.gate import Gate
 from sparsesync.engine.groups import Group
 from sparsesync.engine.layout import Catalog
@@ -27,6 +28,10 @@ from sparsesync.engine.live import Live
 from sparsesync.engine.network import Network
 from sparsesync.engine.runtime import Call, Runtime
 from sparsesync.engine.stager import Candidate
+from sparsesync.engine.store import is_store
+from sparsesync.engine.store.objects import Objects
+from sparsesync.engine.store.reader import SHARDED
+from sparsesync.engine.store.watcher import StoreFollower, StoreRank
 from sparsesync.engine.subscriber import SubscriberRank
 from sparsesync.engine.weights import Weights
 from sparsesync.engine.worker import Order
@@ -73,11 +78,12 @@ class BaseSubscriber:
     def __init__(
         self,
         model: Model | Factory,
-        address: str | Sequence[str],
+        address: str | os.PathLike[str] | Sequence[str],
         *,
         name: str | None = None,
         pool: str = "default",
         staging_size: int | None = None,
+        store_options: Mapping[str, Any] | None = None,
         group: dist.ProcessGroup | None = None,
         transport: Literal["auto", "ucx", "tcp"] = "auto",
         require: Literal["rdma", "gpudirect"] | None = None,
@@ -85,7 +91,11 @@ class BaseSubscriber:
         tls: TLS | None = None,
         peer_timeout: float = settings.PEER_TIMEOUT_S,
     ) -> None:
-        sources = sources_of(address)
+        store, sources = None, tuple[str, ...]()
+        if isinstance(address, os.PathLike) or (isinstance(address, str) and is_store(address)):
+            store = Objects(address, store_options)
+        else:
+            sources = sources_of(address)
         settings.check_size("staging_size", staging_size)
         if name is None:
             name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
@@ -95,6 +105,8 @@ class BaseSubscriber:
         silence_s = settings.seconds("peer_timeout", peer_timeout)
         network = Network(Access.of(token, tls), transport, require, silence_s)
         ranks, changed = Group(group), Signal()
+        if store and ranks.ranks > 1:
+            raise UsageError(SHARDED)
         self._gate = gate = Gate(changed)
         late = callable(model) and not isinstance(model, torch.nn.Module | Mapping | Weights)
 
@@ -114,8 +126,13 @@ class BaseSubscriber:
         leader = everyone[0]
         join = Join(leader.name, leader.instance, leader.pool, ranks.rank, ranks.ranks)
         names = {tensor for one in everyone for tensor in one.tensors}
-        follower = Roamer(sources[0], join, network, gate, changed, discover, names, sources)
-        self._rank = SubscriberRank(follower, staging_size)
+        common = join, network, gate, changed, discover, names
+        if store:
+            follower: Follower = StoreFollower(store.url, *common, store)
+            self._rank: SubscriberRank = StoreRank(follower, staging_size)
+        else:
+            follower = Roamer(sources[0], *common, sources)
+            self._rank = SubscriberRank(follower, staging_size)
         self._runtime = Runtime("subscriber")
         # Left running at exit, the loop's thread would be killed inside UCX or a kernel.
         atexit.register(self._close)
@@ -160,9 +177,14 @@ class BaseSubscriber:
         timeout_s, order = settings.seconds("timeout", timeout), self._order()
         return self._runtime.call(lambda: self._rank.connect(order, timeout_s))
 
-    def _stage(self, timeout: float | None) -> Call[Candidate]:
-        timeout_s, order = settings.seconds("timeout", timeout), self._order()
-        return self._runtime.call(lambda: self._rank.stage(order, timeout_s))
+    def _stage(self, timeout: float | None, version: int | None = None) -> Call[Candidate]:
+        settings.check_size("version", version)
+        timeout_s, order, rank = settings.seconds("timeout", timeout), self._order(), self._rank
+        if isinstance(rank, StoreRank):
+            return self._runtime.call(lambda: rank.stage(order, timeout_s, version))
+        if version is not None:
+            raise UsageError("only a store has versions to choose from; a publisher has its newest")
+        return self._runtime.call(lambda: rank.stage(order, timeout_s))
 
     def _rollback(self, timeout: float | None) -> Call[int]:
         timeout_s, order = self._patience(timeout), self._order()

@@ -1,0 +1,1 @@
+"""The checkpoint tools: `sparsesync diff`, `apply`, `inspect` and `checkout`."""

@@ -1,0 +1,126 @@
+"""What `sparsesync inspect` found, as text and as a plot. Names are only ever text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from sparsesync.bindings.checkpoints.census import Facts
+from sparsesync.bindings.checkpoints.writing import atomically
+from sparsesync.control.errors import UsageError, printable
+
+DENSEST = 10
+MAX_BARS = 200
+PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.2f} TB"
+
+
+def headline(facts: Facts) -> str:
+    ratio = facts["dense_bytes"] / facts["bytes"]
+    return (
+        f"{facts['changed']:,} of {facts['elements']:,} elements changed ({facts['density']:.3%}); "
+        f"the delta is {size(facts['bytes'])} against {size(facts['dense_bytes'])} dense "
+        f"({ratio:,.1f}x)"
+    )
+
+
+def delta_lines(facts: Facts, *, every_tensor: bool) -> Iterator[str]:
+    yield headline(facts)
+    tensors, heading = facts["tensors"], "tensor"
+    if not every_tensor and len(tensors) > DENSEST:
+        tensors = sorted(tensors, key=lambda row: -row["density"])[:DENSEST]
+        heading = f"tensor (the {DENSEST} densest; --tensors lists all)"
+    mark = "" if facts["exact"] else "~"
+    for title, rows in (("layer", facts["layers"]), (heading, tensors)):
+        cells = [
+            (
+                r["name"],
+                f"{r['elements']:,}",
+                f"{mark}{r['changed']:,}",
+                f"{mark}{r['density']:.3%}",
+            )
+            for r in rows
+        ]
+        yield from ("", *_table((title, "elements", "changed", "density"), cells))
+    if mark:
+        yield ""
+        yield "~ Estimated: a delta counts changes by segment, and a dense segment as all changed."
+        yield "  For exact figures, inspect the two checkpoints."
+
+
+def store_lines(facts: Facts, *, every_tensor: bool) -> Iterator[str]:
+    for run in facts["runs"]:
+        count = len({row["version"] for row in run["versions"]})
+        yield printable(f"{run['url']}: {count} versions in {size(run['bytes'])}")
+        heading = "version", "kind", "bytes", "of dense", "density", "merged", "written"
+        yield from _table(heading, [_cells(row, run) for row in run["versions"]])
+        yield ""
+    if delta := facts["newest_delta"]:
+        yield f"The newest delta, to version {delta['version']}:"
+        yield from delta_lines(delta, every_tensor=every_tensor)
+
+
+def check_plot(path: Path) -> None:
+    """Before the work, which may be long."""
+    if path.suffix.lower() not in PLOT_FORMATS:
+        raise UsageError(f"--plot takes a name that ends in {', '.join(PLOT_FORMATS)}")
+    try:
+        import matplotlib  # noqa: F401
+    except ImportError:
+        raise UsageError("--plot needs matplotlib: pip install 'sparsesync[bench]'") from None
+
+
+def plot(facts: Facts, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    if "runs" in facts:
+        _plot_versions(figure.subplots(), facts["runs"][-1]["versions"])
+    else:
+        layers = facts["layers"][:MAX_BARS]
+        figure.set_size_inches(8, 1.5 + 0.2 * len(layers))
+        _plot_layers(figure.subplots(), layers, facts["exact"])
+    with atomically(path, []) as draft:
+        figure.savefig(draft, format=path.suffix[1:].lower())
+
+
+def _plot_layers(axes: Any, layers: list[Facts], is_exact: bool) -> None:
+    places = range(len(layers))
+    axes.barh(places, [100 * layer["density"] for layer in layers])
+    axes.set_yticks(places, [printable(layer["name"], 60) for layer in layers], parse_math=False)
+    axes.set_ylim(len(layers), -1)
+    axes.set_xlabel("elements changed (%)" + ("" if is_exact else ", estimated"))
+
+
+def _plot_versions(axes: Any, rows: list[Facts]) -> None:
+    for label, is_anchor in (("delta", False), ("anchor", True)):
+        own = [row for row in rows if (row["base"] is None) == is_anchor]
+        axes.plot([r["version"] for r in own], [r["bytes"] for r in own], "o", label=label)
+    axes.set(xlabel="version", ylabel="bytes", yscale="log")
+    axes.legend()
+
+
+def _cells(row: Facts, run: Facts) -> Sequence[str]:
+    kind = "anchor" if row["base"] is None else f"from {row['base']}"
+    front = str(row["version"]), kind, size(row["bytes"])
+    if not row["readable"]:
+        return *front, "", "", "", "damaged"
+    share = f"{row['bytes'] / max(run['dense_bytes'], 1):.2%}"
+    density = "" if row["density"] is None else f"{row['density']:.3%}"
+    return *front, share, density, str(row["merged"] or ""), row["written"]
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    lines = [[printable(cell, 200) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for first, *others in lines:
+        cells = (cell.rjust(width) for cell, width in zip(others, widths[1:], strict=True))
+        yield "  ".join([first.ljust(widths[0]), *cells])

@@ -1,0 +1,169 @@
+"""Stores from the command line: rebuilding a version as a checkpoint, and listing what is there."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import datetime
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sparsesync.bindings.checkpoints import writing
+from sparsesync.bindings.checkpoints.census import Census, Facts, changes_of
+from sparsesync.bindings.checkpoints.progress import progress
+from sparsesync.bindings.checkpoints.reading import Checkpoint
+from sparsesync.control.errors import FormatError, UsageError
+from sparsesync.control.messages import NONE
+from sparsesync.control.tasks import stop
+from sparsesync.engine.layout import contiguous_strides, segment_length
+from sparsesync.engine.region import slices
+from sparsesync.engine.settings import PEER_TIMEOUT_S
+from sparsesync.engine.store.archive import Archive, Pack, archives
+from sparsesync.engine.store.manifest import Geometry, Name
+from sparsesync.engine.store.objects import Objects
+from sparsesync.engine.store.replay import BATCH_BYTES, Load, fetch, replay
+from sparsesync.engine.worker import Toolbox
+from sparsesync.kernels.views import Ints, Views, boxes_at, segmented
+
+
+def checkout(url: str, wanted: str, run: str | None, out: Path, like: Path | None) -> int:
+    """Returns the version that was written."""
+    if wanted != "latest" and not (wanted.isascii() and wanted.isdigit() and len(wanted) < 20):
+        raise UsageError(f'VERSION is a number or "latest", not {wanted!r}')
+    is_folder = not writing.is_file_name(out)
+    if like and not (is_folder and like.is_dir()):
+        raise UsageError("--like copies a config and a tokenizer from one folder to another")
+    archive = _runs(url, run)[0]
+    version = archive.newest if wanted == "latest" else int(wanted)
+    archive.digests(version, np.zeros(0, np.int64))  # Raises, before any file is made.
+    geometry = archive.sample().geometry
+    catalog, names = geometry.catalog, geometry.catalog.names
+    outlines = {
+        name: torch.empty(catalog.shapes[i], dtype=catalog.dtype(i), device="meta")
+        for i, name in enumerate(names)
+    }
+    ties = {names[i]: names[p] for i, p in enumerate(catalog.primaries) if i != p}
+    with writing.atomically(out, [], folder=is_folder) as draft:
+        path = draft / "model.safetensors" if is_folder else draft
+        nest = () if writing.is_torch_name(out) else None
+        result = Checkpoint([writing.blank_file(path, outlines, ties, nest)])
+        if like:
+            writing.copy_companions(like, draft)
+        with progress("rebuilding", catalog.totals()[1]) as advance:
+            asyncio.run(_rebuild(archive, version, geometry, result, advance))
+        writing.finish(result)
+    return version
+
+
+def describe(url: str, run: str | None) -> Facts:
+    """Every run's packs, and the tensors of the newest delta."""
+    runs, newest = [], None
+    for archive in reversed(_runs(url, run)):
+        sizes = dict[str, int]()
+        for path, size in archive.objects.sizes("").items():
+            token = path.split("/")[1] if path.startswith("data/") else path.rpartition(".")[2]
+            sizes[token] = sizes.get(token, 0) + size
+        rows = [_row(name, archive.pack(name), sizes.get(name.token, 0)) for name in archive.names]
+        facts: Facts = {"run": None, "url": archive.objects.url, "versions": rows}
+        with contextlib.suppress(FormatError):
+            sample = archive.sample()
+            facts |= {"run": sample.run, "dense_bytes": sample.geometry.catalog.totals()[1]}
+        runs.append(facts | {"bytes": sum(sizes.values())})
+        deltas = [
+            pack for name in archive.names if name.base != NONE and (pack := archive.pack(name))
+        ]
+        if deltas:
+            name = deltas[-1].name
+            newest = {"version": name.version} | _census(deltas[-1]).facts(sizes[name.token])
+    return {"runs": runs, "newest_delta": newest}
+
+
+def _runs(url: str, run: str | None) -> list[Archive]:
+    """Newest first."""
+    objects = Objects(url)
+    found = list(archives(objects))
+    if not found:
+        raise UsageError(f"{objects.url} is not a store, or has no version yet")
+    if run is None:
+        return found
+    if chosen := [archive for archive in found if archive.objects.url.rstrip("/").endswith(run)]:
+        return chosen[:1]
+    raise UsageError(f"{objects.url} has no run {run}: `sparsesync inspect` lists them")
+
+
+def _row(name: Name, pack: Pack | None, nbytes: int) -> Facts:
+    is_anchor = name.base == NONE
+    row: Facts = {"version": name.version, "base": None if is_anchor else name.base}
+    row |= {"bytes": nbytes, "readable": pack is not None}
+    if pack:
+        seconds = min(max(pack.written_ns // 10**9, 0), 1 << 33)
+        written = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+        lengths = _lengths(pack.geometry)
+        density = None if is_anchor else int(_changed(pack).sum()) / max(int(lengths.sum()), 1)
+        row |= {"density": density, "merged": pack.merged, "written": written.isoformat()}
+    return row
+
+
+def _lengths(geometry: Geometry) -> Ints:
+    return np.concatenate([np.zeros(0, np.int64), *(s.lengths for s in geometry.strands)])
+
+
+def _changed(pack: Pack) -> Ints:
+    lengths, segments = _lengths(pack.geometry), pack.entries["segment"]
+    changed = np.zeros_like(lengths)
+    np.add.at(changed, segments, changes_of(pack.entries["record"], lengths[segments]))
+    return np.minimum(changed, lengths)
+
+
+def _census(pack: Pack) -> Census:
+    census, changed = Census(pack.geometry.catalog), _changed(pack)
+    for strand in pack.geometry.strands:
+        pieces = strand.pieces
+        census.share_out(pieces.tensor, pieces.volumes, strand.lengths, changed[strand.numbers()])
+    return census
+
+
+def _batches(geometry: Geometry, tensors: dict[str, torch.Tensor]) -> Iterator[tuple[Ints, Views]]:
+    """The store's segments by number, and where they lie in these contiguous tensors."""
+    catalog = geometry.catalog
+    starts = np.array([tensors[n].data_ptr() if n in tensors else 0 for n in catalog.names])
+    strides = contiguous_strides(catalog.extents)
+    for strand in geometry.strands:
+        pieces, width = strand.pieces, strand.dtype.itemsize
+        own = strides[pieces.tensor]
+        addresses = starts[pieces.tensor] + (pieces.offset * own).sum(axis=1) * width
+        length = segment_length(strand.dtype, geometry.segment_bytes)
+        views = segmented(strand.dtype, boxes_at(addresses, pieces.extent, own), length)
+        for batch in slices(len(views), BATCH_BYTES // (length * width)):
+            yield strand.numbers(batch), views[batch]
+
+
+async def _rebuild(
+    archive: Archive,
+    version: int,
+    geometry: Geometry,
+    result: Checkpoint,
+    advance: Callable[[int], None],
+) -> None:
+    """Batch k+1 is fetched while batch k is decoded."""
+
+    def load(numbers: Ints) -> asyncio.Task[Load]:
+        held = [None] * len(numbers)
+        return asyncio.create_task(fetch(archive, version, numbers, held, PEER_TIMEOUT_S))
+
+    kernels, batches = Toolbox()[torch.device("cpu")], list(_batches(geometry, result.tensors))
+    ahead = None
+    try:
+        for i, (numbers, views) in enumerate(batches):
+            loaded = await (ahead or load(numbers))
+            ahead = load(batches[i + 1][0]) if i + 1 < len(batches) else None
+            # A segment that goes astray blames a body, so this ends with a route or with none.
+            while not (await asyncio.to_thread(replay, kernels, views, loaded, archive)).all():
+                loaded = await load(numbers)
+            result.shed()
+            advance(views.nbytes)
+    finally:
+        await stop(ahead)

@@ -1,0 +1,121 @@
+"""Where a `torch.save` file keeps its tensors. It is only ever loaded with `weights_only`."""
+
+from __future__ import annotations
+
+import re
+import struct
+import warnings
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from sparsesync.bindings.checkpoints.mapped import Mapped
+from sparsesync.control.errors import FormatError
+
+#: Keys under which training scripts and frameworks nest the weights, in order of preference.
+NESTS = ("state_dict", "model_state_dict", "model", "module", "weights", "net")
+
+_ZIP, _LEGACY = b"PK\x03\x04", b"\x80"
+# Of a zip file's two headers for each entry: where the lengths of the variable parts lie.
+_LOCAL, _CENTRAL = struct.Struct("<26x2H"), struct.Struct("<28x3H12x")
+_DESCRIBED_AFTER, _DESCRIPTOR = 0x8, b"PK\x07\x08"
+_CHUNK_BYTES = 1 << 24
+
+
+def recognises(file: Mapped) -> bool:
+    return file.memory[:4].startswith((_ZIP, _LEGACY))
+
+
+def read(file: Mapped) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
+    """The tensors, and the keys that they were nested under."""
+    path, is_zip = file.path, file.memory[:4] == _ZIP
+    if is_zip and not zipfile.is_zipfile(path):
+        raise FormatError(f"{path} is cut off: its archive has no directory at the end")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except Exception as error:  # It raises many kinds, with advice that does not apply here.
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            text = f"holds a pickled {found[1]}, and only tensors are loaded: save a state dict"
+        else:
+            text = "is damaged or cut off, or is not a state dict that torch can load safely"
+        raise FormatError(f"{path} {text}") from None
+    tensors, nest = _state_dict(path, loaded)
+    return (_remapped(file, tensors) if is_zip else tensors), nest
+
+
+def create(
+    path: Path, like: Mapping[str, torch.Tensor], ties: Mapping[str, str], nest: tuple[str, ...]
+) -> Mapped:
+    """A new file with room for such tensors. Call `seal` once they have been written."""
+    # These are never touched, so they take up addresses and no memory.
+    blanks = {name: torch.empty(t.shape, dtype=t.dtype, device="cpu") for name, t in like.items()}
+    content: object = {name: blanks[ties.get(name, name)] for name in like}
+    for key in reversed(nest):
+        content = {key: content}
+    with open(path, "wb") as file, torch.serialization.skip_data():
+        torch.save(content, file)
+    return Mapped(path, writable=True)
+
+
+def seal(file: Mapped) -> None:
+    """Give every entry the checksum of what it holds now. torch ignores them; other tools do not."""
+    memory = file.memory
+    with zipfile.ZipFile(file.path) as archive:
+        entries, central = archive.infolist(), archive.start_dir
+    for entry in entries:
+        local = entry.header_offset
+        start = local + _LOCAL.size + sum(_LOCAL.unpack_from(memory, local))
+        end, crc = start + entry.compress_size, 0
+        for offset in range(start, end, _CHUNK_BYTES):
+            crc = zlib.crc32(memory[offset : min(offset + _CHUNK_BYTES, end)], crc)
+            file.shed()
+        if entry.flag_bits & _DESCRIBED_AFTER:
+            place = end + len(_DESCRIPTOR) * (memory[end : end + 4] == _DESCRIPTOR)
+        else:
+            place = local + 14
+        for offset in (place, central + 16):
+            struct.pack_into("<I", memory, offset, crc)
+        central += _CENTRAL.size + sum(_CENTRAL.unpack_from(memory, central))
+
+
+def _state_dict(path: Path, loaded: object) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
+    nest: tuple[str, ...] = ()
+    while isinstance(loaded, Mapping) and len(nest) < len(NESTS):
+        key = next((key for key in NESTS if isinstance(loaded.get(key), Mapping)), None)
+        if key is None:
+            tensors = {
+                name: value.detach()
+                for name, value in loaded.items()
+                if isinstance(name, str) and isinstance(value, torch.Tensor)
+            }
+            if tensors:
+                return tensors, nest
+            if "param_groups" in loaded:
+                raise FormatError(f"{path} holds an optimizer's state, not a model's weights")
+            break
+        loaded, nest = loaded[key], (*nest, key)
+    raise FormatError(f"{path} has no state dict, at its top or under {', '.join(NESTS)}")
+
+
+def _remapped(file: Mapped, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The same tensors in our own mapping, whose pages can be shed; torch's is private to it."""
+    with open("/proc/self/maps", "rb") as maps:
+        rows = [line.split(maxsplit=5) for line in maps]
+    # Start, end and file offset. An inode of 0 is memory that no file backs.
+    ranges = [[int(n, 16) for n in (*row[0].split(b"-"), row[2])] for row in rows if row[4] != b"0"]
+    moved = dict(tensors)
+    for name, tensor in tensors.items():
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if not is_plain or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
+            continue
+        for i, (start, end, offset) in enumerate(ranges):
+            if start <= (address := tensor.data_ptr()) < end:
+                place = offset + address - start
+                moved[name] = file.tensor(place, tensor.dtype, tensor.shape, tensor.stride())
+                ranges.insert(0, ranges.pop(i))  # The next one lies there too.
+                break
+    return moved

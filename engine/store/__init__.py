@@ -1,0 +1,18 @@
+"""Stores: a run's versions as objects in a folder or a bucket. docs/stores.md has the format.
+
+`writer` and `recorder` fill a store; `archive` finds routes through it, `replay` follows them, and
+`reader` and `watcher` put that behind an ordinary subscriber.
+"""
+
+from __future__ import annotations
+
+import os
+
+
+def is_store(address: str | os.PathLike[str]) -> bool:
+    """Whether this is a store's URL or folder, rather than a publisher's "host:port"."""
+    if isinstance(address, os.PathLike):
+        return True
+    if not isinstance(address, str):
+        return False
+    return "/" in address or (":" not in address and os.path.isdir(address))

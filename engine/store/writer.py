@@ -1,0 +1,262 @@
+"""Keeps a store up with a publisher, as a subscriber that holds no weights.
+
+It joins the coordinator like any other, so its progress and its failures reach every rank's
+reports, and the publisher never waits for it. Three tasks share the work: one writes a delta for
+each version, one writes anchors beside those, and one prunes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from sparsesync.control.errors import Error, printable
+from sparsesync.control.hub import Connection, Session
+from sparsesync.control.member import MAX_REASON_LENGTH
+from sparsesync.control.messages import NONE, Announce, Join, Leave, Run, Status
+from sparsesync.control.tasks import Signal, stop
+from sparsesync.engine import settings
+from sparsesync.engine.link import Link
+from sparsesync.engine.network import Network
+from sparsesync.engine.store import retention
+from sparsesync.engine.store.archive import run_folders
+from sparsesync.engine.store.manifest import RunFolder, Strand
+from sparsesync.engine.store.objects import Objects, aside
+from sparsesync.engine.store.recorder import Recorder, Tap, Written
+from sparsesync.engine.transport.interface import Transport
+
+logger = logging.getLogger("sparsesync")
+
+#: The writer's name as a subscriber, and that of its pool.
+NAME = "store"
+#: With more versions than this waiting, all but the newest are merged into it. The default history
+#: holds about four, and the base of the next delta must still be among them.
+MAX_BACKLOG = 2
+MAX_WAITING = 1 << 16
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 10.0
+PRUNE_S = 3600.0
+
+Links = dict[Link, list[Strand]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    anchor_every: int
+    keep_versions: int
+    keep_runs: int
+
+    def __post_init__(self) -> None:
+        for option, value in vars(self).items():
+            settings.check_size(option, 0 if value is None else value, 1)
+
+
+class Writer:
+    def __init__(
+        self, store: Objects, policy: Policy, run: str, address: str, network: Network
+    ) -> None:
+        self._store, self._policy, self._address, self._network = store, policy, address, network
+        self._join = Join(NAME, secrets.token_hex(8), NAME, 0, 1)
+        self._session = Session(lambda: network.dial(address), self)
+        self._status = Status(run, linked=True, route=store.protocol)
+        self._changed = Signal()
+        self._run: Run | None = None
+        self._announce = Announce(run)
+        self._folder: RunFolder | None = None
+        #: Versions that are whole and not yet written, and the newest that has been among them.
+        self._waiting: deque[int] = deque(maxlen=MAX_WAITING)
+        self._newest = NONE
+        self._last: Written | None = None
+        self._unanchored = 0
+        self._has_pruned_runs = False
+        self._is_tidy, self._is_pruning, self._is_flushing = True, False, False
+        self._unfinished: frozenset[str] = frozenset()
+        #: By task, why its last attempt failed.
+        self._troubles: dict[str, str] = {}
+        self._transports: dict[str, Transport] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Returns once the coordinator has been reached, or has been tried, so that the first
+        version is not missed. The store itself is not touched before there is one."""
+        self._transports = await self._network.transports(torch.device("cpu"))
+        self._tasks = [asyncio.create_task(work()) for work in (self._session.run, self._serve)]
+        await self._changed.until(lambda: self._run or self._troubles, self._network.silence_s)
+
+    def flush(self) -> None:
+        """No more is coming, so write the newest version even if it was held back."""
+        self._is_flushing = True
+        self._queue()
+
+    async def settle(self, timeout_s: float, *, anchor: bool) -> None:
+        """Wait for an anchor or a pruning that is under way, unless it has failed."""
+        await self._changed.until(
+            lambda: (
+                (not (anchor and self._is_anchor_due()) or "anchor" in self._troubles)
+                and ((self._is_tidy and not self._is_pruning) or "prune" in self._troubles)
+            ),
+            timeout_s,
+        )
+
+    async def close(self) -> None:
+        self._session.send(Leave())
+        await stop(*self._tasks)
+        for transport in self._transports.values():
+            await transport.close()
+
+    def greeting(self, connection: Connection) -> Iterable[object]:
+        return self._join, self._status
+
+    def heard(self, message: object) -> None:
+        match message:
+            case Run() if message.run == self._status.run:
+                self._run = message
+                self._recover("reach")
+            case Announce() if message.run == self._status.run:
+                self._announce = message
+                self._queue()
+        self._changed.notify()
+
+    def lost(self, error: Error, *, final: bool) -> None:
+        self._fail("reach", f"its writer cannot reach the publisher at {self._address}: {error}")
+
+    def _queue(self) -> None:
+        sealed, released = self._announce.sealed, self._announce.begun
+        if (version := sealed if self._is_flushing else min(sealed, released)) > self._newest:
+            self._newest = version
+            self._waiting.append(version)
+            self._changed.notify()
+
+    async def _serve(self) -> None:
+        await self._changed.until(lambda: self._run)
+        assert self._run
+        self._tap = tap = await asyncio.to_thread(Tap, self._run, NAME)
+        deltas, anchors = (tap.links(self._address, self._network, self._transports) for _ in "da")
+        tasks = [
+            asyncio.create_task(self._repeat(*job))
+            for job in (
+                ("write", lambda: bool(self._waiting), lambda: self._write_next(deltas)),
+                ("anchor", self._is_anchor_due, lambda: self._write_anchor(anchors)),
+                ("prune", lambda: not self._is_tidy, self._prune),
+            )
+        ]
+        try:
+            await asyncio.wait(tasks)
+        finally:
+            await stop(*tasks)
+            for link in (*deltas, *anchors):
+                await link.close()
+
+    async def _repeat(
+        self, task: str, is_due: Callable[[], bool], work: Callable[[], Awaitable[None]]
+    ) -> None:
+        pause_s = FIRST_PAUSE_S
+        while True:
+            await self._changed.until(is_due)
+            try:
+                await work()
+            except Exception as error:  # Whatever it is, the trainer goes on, and must be told.
+                self._fail(task, str(error) if isinstance(error, Error) else repr(error))
+                was_flushing = self._is_flushing
+                await self._changed.until(lambda: self._is_flushing > was_flushing, pause_s)  # noqa: B023
+                pause_s = FIRST_PAUSE_S if self._is_flushing else min(2 * pause_s, LONGEST_PAUSE_S)
+            else:
+                pause_s = FIRST_PAUSE_S
+                self._recover(task)
+            self._changed.notify()
+
+    async def _write_next(self, links: Links) -> None:
+        # Those who wait get the outcome of this attempt. The last one's reason stays on show.
+        self._status = replace(self._status, failed=NONE)
+        self._tell()
+        target = self._waiting[0 if len(self._waiting) <= MAX_BACKLOG else -1]
+        async with self._recording(links, self._last) as recorder:
+            version = await recorder.pull(target, lambda: self._newest, self._changed)
+            merged = [number for number in self._waiting if number < version]
+            self._last = written = await recorder.seal(version, len(merged))
+        while self._waiting and self._waiting[0] <= version:
+            self._waiting.popleft()
+        if merged:
+            span = f"versions {merged[0]} to {merged[-1]}" if merged[1:] else f"version {merged[0]}"
+            logger.warning("%s fell behind: %s merged into %d", self._store.url, span, version)
+        self._unanchored = 0 if written.name.base == NONE else self._unanchored + 1
+        self._status = replace(
+            self._status, committed=version, failed=NONE, wire_bytes=written.nbytes
+        )
+        self._recover("write")
+        self._tell()
+
+    def _is_anchor_due(self) -> bool:
+        return self._unanchored >= self._policy.anchor_every
+
+    async def _write_anchor(self, links: Links) -> None:
+        """It ends at a version that has a delta, so that the deltas after that follow from it."""
+
+        def newest() -> int:
+            return self._status.committed
+
+        async with self._recording(links, None) as recorder:
+            version = await recorder.pull(newest(), newest, self._changed)
+            await recorder.seal(version, 0)
+        self._unanchored = int(version < newest())
+
+    @contextlib.asynccontextmanager
+    async def _recording(self, links: Links, base: Written | None) -> AsyncIterator[Recorder]:
+        store, patience_s = self._store, self._network.silence_s
+        if self._folder is None:
+            folders = await aside(lambda: run_folders(store), patience_s, store.url)
+            self._folder = RunFolder(folders[-1].serial + 1 if folders else 1, self._status.run)
+        objects, token = store.within(str(self._folder)), secrets.token_hex(8)
+        self._unfinished |= {token}
+        try:
+            yield Recorder(self._tap, links, objects, token, base, patience_s)
+        finally:
+            self._unfinished -= {token}
+            self._is_tidy = False
+
+    async def _prune(self) -> None:
+        store, folder, policy = self._store, self._folder, self._policy
+        # Earlier runs go only once this one has a version to offer in their place.
+        has_version = self._last is not None
+
+        def prune() -> None:
+            assert folder
+            objects = store.within(str(folder))
+            retention.prune_versions(objects, policy.keep_versions, lambda: self._unfinished)
+            if has_version and not self._has_pruned_runs:
+                retention.prune_runs(store, folder, policy.keep_runs)
+                self._has_pruned_runs = True
+
+        self._is_tidy, self._is_pruning = True, True
+        try:
+            await aside(prune, PRUNE_S, store.url)
+        except Exception:
+            self._is_tidy = False
+            raise
+        finally:
+            self._is_pruning = False
+
+    def _fail(self, task: str, reason: str) -> None:
+        if task not in self._troubles:
+            logger.error("the store %s: %s; trying again", self._store.url, printable(reason))
+        self._troubles[task] = reason
+        if task == "write":
+            self._status = replace(self._status, failed=self._newest)
+        self._tell()
+
+    def _recover(self, task: str) -> None:
+        if self._troubles.pop(task, None) is not None:
+            logger.warning("the store %s has recovered", self._store.url)
+            self._tell()
+
+    def _tell(self) -> None:
+        reason = self._troubles.get("write") or "; ".join(self._troubles.values())
+        self._status = replace(self._status, reason=reason[:MAX_REASON_LENGTH])
+        self._session.send(self._status)
+        self._changed.notify()
