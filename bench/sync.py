@@ -7,6 +7,7 @@ rollout's hash is compared with the trainer's.
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from contextlib import ExitStack
@@ -182,6 +183,7 @@ def _load_libraries(world: World, case: Case) -> None:
 def run_case(world: World, case: Case, status: Status) -> dict[str, Any]:
     status(f"{case.label}: loading and joining")
     _load_libraries(world, case)
+    gc.collect()  # or what the last case left would be freed, and credited, in an entry's turn
     feeds = {
         source: Feed(world, source) for source in dict.fromkeys(e.source for e in case.entries)
     }

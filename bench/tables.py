@@ -77,10 +77,8 @@ def _case(case: Result) -> Iterator[str]:
     entries, first = case["entries"], case["entries"][0]
     alike = len({entry["workload"] for entry in entries}) == 1
     names = [entry["label" if alike else "workload"] for entry in entries]
-    yield (
-        f"== {case['label']}: {first['workload']}, {first['tensors']:,} tensors, "
-        f"{size(first['dense_bytes'])}"
-    )
+    about = f": {first['workload']}, {first['tensors']:,} tensors, {size(first['dense_bytes'])}"
+    yield f"== {case['label']}{about if alike else ''}"
     times = [
         [
             name,
