@@ -86,6 +86,8 @@ class Link:
     _lanes: list[Lane] = field(default_factory=list)
     _receiving: _Busy = field(default_factory=_Busy)
     _bucket_bytes: int = 0
+    _has_fallen_back: bool = False
+    _has_warned: bool = False
     _reader: asyncio.Task[None] | None = None
     _inbox: asyncio.Queue[object] = field(default_factory=asyncio.Queue)
 
@@ -96,8 +98,12 @@ class Link:
         await self.close()
         try:
             await self._connect()
-        except BaseException:
+        except BaseException as error:
             await self.close()
+            if isinstance(error, UnusableLinkError) and self._has_fallen_back:
+                # The publisher has no TCP for this link, and UCX may only have failed once.
+                self._has_fallen_back = False
+                raise TransportError(f"UCX failed, and {error}") from None
             raise
 
     async def pull(self, pull: Pull, absorb: Absorb, traffic: Traffic) -> Ending:
@@ -116,7 +122,7 @@ class Link:
                     arrival = self._parse(message)
                     traffic.wire_bytes += arrival.sent + len(wire.encode(message)) + FRAME_BYTES
                     traffic.copied_bytes += arrival.size if message.squeezed else 0
-                    buffer = await self.pool.take(arrival.track.region.device, self._bucket_bytes)
+                    buffer = await self._buffer(arrival)
                     landing = landings.create_task(self._land(absorb, arrival, buffer))
                     landing.add_done_callback(functools.partial(self._release, buffer))
         except BaseException as error:
@@ -147,7 +153,8 @@ class Link:
         self._channel = channel = await self.network.dial(self.address)
         self._inbox = asyncio.Queue(2 * MAX_DEPTH)
         self._reader = asyncio.create_task(self._read(channel))
-        channel.send(replace(self.request, credits=MAX_DEPTH))
+        transports = ("tcp",) if self._has_fallen_back else self.request.transports
+        channel.send(replace(self.request, transports=transports, credits=MAX_DEPTH))
         opened = await self._expect(Opened)
         if (
             opened.transport not in self.transports
@@ -166,8 +173,9 @@ class Link:
         except TransportError as error:
             if opened.transport == "tcp" or "tcp" not in self.transports or channel.closed:
                 raise
-            logger.warning("using TCP to %s, because UCX failed: %s", self.address, error)
-            self.request = replace(self.request, transports=("tcp",))
+            if not self._has_warned:
+                logger.warning("using TCP to %s, because UCX failed: %s", self.address, error)
+            self._has_fallen_back = self._has_warned = True
             raise
         try:
             for lane in self._lanes:
@@ -243,6 +251,12 @@ class Link:
             data = await finished(asyncio.to_thread(expand, data, width, arrival.size))
         unpack_s = await absorb(arrival.track, arrival.segments, arrival.records, data)
         self._channel.send(Credit(link_s, unpack_s or 0.0))
+
+    async def _buffer(self, arrival: _Arrival) -> torch.Tensor:
+        """A whole bucket, so that it can be reused; but the peer's word alone buys no memory."""
+        region = arrival.track.region
+        nbytes = max(arrival.size, min(self._bucket_bytes, 2 * region.nbytes))
+        return await self.pool.take(region.device, nbytes)
 
     def _release(self, buffer: torch.Tensor, _: object) -> None:
         self.pool.release(buffer)
