@@ -10,6 +10,8 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from sparsesync.control.channel import Channel
 from sparsesync.control.errors import Error, FormatError, TransportError
 from sparsesync.control.messages import Credit, Done, Ending, Open, Opened, Pull, Refused
@@ -30,6 +32,9 @@ from sparsesync.engine.transport.select import check_route
 from sparsesync.engine.worker import Worker
 
 LANE_S = 30.0
+#: How many times over one link may ask for the model, and on how many devices and dtypes.
+MAX_COPIES = 16
+MAX_KINDS = 256
 
 
 @dataclass(eq=False)
@@ -69,7 +74,11 @@ class Source:
             ours, theirs = " or ".join(offers) or "none", " or ".join(request.transports[:4])
             channel.send(Refused(f"its transport for this pool is {ours}, not {theirs}", True))
             return
-        layout = await self._layout(request.boxes)
+        try:
+            layout = await self._layout(request.boxes)
+        except FormatError as error:
+            channel.send(Refused(f"its layout cannot be served: {error}", final=True))
+            return
         tuner = self.tuners[request.name] = Tuner(channel.stream.round_trip_s)
         async with contextlib.AsyncExitStack() as stack:
             lanes = await self._lanes(
@@ -120,7 +129,9 @@ class Source:
 
         def lay_out() -> Layout:
             if (layout := self._layouts.get(key)) is None:
-                streams = plan(self.history.owned, Boxes.from_bytes(boxes, self.catalog))
+                wanted = Boxes.from_bytes(boxes, self.catalog)
+                _check_appetite(wanted, self.catalog)
+                streams = plan(self.history.owned, wanted)
                 layout = Layout(key, [Recall(self.history, stream) for stream in streams])
                 self._layouts[key] = layout
             return layout
@@ -149,3 +160,14 @@ class Source:
         except TimeoutError:
             raise TransportError(f"{channel.peer} never opened its lane") from None
         return [task.result() for task in accepting]
+
+
+def _check_appetite(boxes: Boxes, catalog: Catalog) -> None:
+    """A plan takes memory for each segment and each group, and a short request can name many."""
+    elements = catalog.extents.prod(axis=1).sum(dtype=float)
+    if boxes.volumes.sum(dtype=float) > MAX_COPIES * elements:
+        raise FormatError(f"it asks for more than {MAX_COPIES} copies of the model")
+    # Each further name of a tied tensor may have groups of its own.
+    most = MAX_KINDS * int(np.bincount(catalog.primaries, minlength=1).max())
+    if len(np.unique(boxes.group)) > most:
+        raise FormatError(f"its tensors fall into more than {most} groups")
