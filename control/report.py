@@ -67,3 +67,5 @@ class SubscriberStatus:
     pause_s: float
     #: The encoding of this rank's link to it, and why.
     tuning: str
+    #: Of that link, in bytes a second, once it has been measured.
+    rate: float | None = None

@@ -11,9 +11,7 @@ import torch
 
 from sparsesync.control.errors import FormatError
 from sparsesync.control.messages import NONE, Ending, Pull, Want
-from sparsesync.control.pools import Pool
 from sparsesync.control.tasks import Signal, together
-from sparsesync.control.tuner import Tuner
 from sparsesync.engine.buckets import Bucket, SendPool
 from sparsesync.engine.change import staged_sizes
 from sparsesync.engine.encoder import Encoder, Job
@@ -54,9 +52,6 @@ class Answer:
     layout: Layout
     outlet: Outlet
     pull: Pull
-    pool: Pool
-    form: Form
-    tuner: Tuner
     _vain_searches: int = 0
     _staged_bytes: int = 0
 
@@ -134,24 +129,23 @@ class Answer:
 
     async def _send(self, want: Want, job: Job, base: int, sends: asyncio.TaskGroup) -> int:
         """Start one bucket on its way. Returns its segment count, or 0 if it is over budget."""
-        await self.outlet.ready(self.pool)
-        bucket, width = await self._pack(want.stream, job, base), job.recall.dtype.itemsize
+        form = await self.outlet.ready()
+        bucket, width = await self._pack(want.stream, job, base, form), job.recall.dtype.itemsize
         self._staged_bytes += want.copies * int(staged_sizes(bucket.records, width).sum())
         if self.pull.budget is not None and self._staged_bytes > self.pull.budget:
             return 0
-        self.tuner.sample.pack_s += bucket.pack_s
         release = bucket.hold()
         try:
-            await self.outlet.send(want.stream, job.segments, bucket, width, self.pool, sends)
+            await self.outlet.send(want.stream, job.segments, bucket, width, sends)
         finally:
             release()
         return len(bucket.records)
 
-    async def _pack(self, stream: int, job: Job, base: int) -> Bucket:
+    async def _pack(self, stream: int, job: Job, base: int, form: Form) -> Bucket:
         supply = self.supply
 
         async def pack(out: torch.Tensor) -> Table:
-            return await supply.worker.run(lambda: supply.encoder.pack(job, base, self.form, out))
+            return await supply.worker.run(lambda: supply.encoder.pack(job, base, form, out))
 
-        key = self.layout.key, stream, job.segments.tobytes(), base, job.target, self.form
+        key = self.layout.key, stream, job.segments.tobytes(), base, job.target, form
         return await supply.buckets.get(key, job.recall.device, pack)

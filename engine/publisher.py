@@ -188,6 +188,7 @@ class PublisherRank:
                 wire_bytes=standing.status.wire_bytes,
                 pause_s=standing.status.pause_s,
                 tuning=tuner.why if (tuner := tuners.get(name)) else "",
+                rate=tuner.rate if tuner else None,
             )
             for name, standing in self._tally.standings.items()
         }

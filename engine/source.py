@@ -23,10 +23,9 @@ from sparsesync.engine.buckets import SendPool
 from sparsesync.engine.encoder import Encoder
 from sparsesync.engine.history import History
 from sparsesync.engine.layout import Boxes, Catalog
-from sparsesync.engine.outlet import Outlet
+from sparsesync.engine.outlet import Outlet, Precedence
 from sparsesync.engine.plan import plan
 from sparsesync.engine.recall import Recall
-from sparsesync.engine.settings import form_of
 from sparsesync.engine.transport.interface import TICKET_BYTES, Lane, Transport
 from sparsesync.engine.transport.select import check_route
 from sparsesync.engine.worker import Worker
@@ -61,6 +60,7 @@ class Source:
         self._supply = Supply(self.history, self.advanced, encoder, self.worker, buckets)
         self._layouts: WeakValueDictionary[bytes, Layout] = WeakValueDictionary()
         self._pacers: dict[str, Pacer] = defaultdict(Pacer)
+        self._precedence = Precedence()
 
     async def serve(self, channel: Channel, request: Open) -> None:
         """Serve one link until it ends."""
@@ -86,22 +86,16 @@ class Source:
             )
             channel.send(Done(Ending.COMPLETE))
             pacer = self._pacers[request.pool] if request.pool in self.pools else self._pacers[""]
-            outlet = Outlet(channel, lanes, tuner, pacer, self.encoding, max(request.credits, 1))
-            await self._converse(channel, request, layout, outlet, tuner, pool)
+            outlet = Outlet(channel, lanes, tuner, pacer, self._precedence, max(request.credits, 1))
+            await self._converse(channel, request, layout, outlet, pool)
 
     async def _converse(
-        self,
-        channel: Channel,
-        request: Open,
-        layout: Layout,
-        outlet: Outlet,
-        tuner: Tuner,
-        opened: Pool,
+        self, channel: Channel, request: Open, layout: Layout, outlet: Outlet, opened: Pool
     ) -> None:
         async def answer(pull: Pull) -> None:
-            pool, copied = self._pool(request), outlet.copied_bytes
-            form = form_of(tuner.begin(pool, self.encoding))
-            ending = await Answer(self._supply, layout, outlet, pull, pool, form, tuner).give()
+            copied = outlet.copied_bytes
+            with outlet.pulling(self._pool(request), self.encoding):
+                ending = await Answer(self._supply, layout, outlet, pull).give()
             channel.send(Done(ending, outlet.copied_bytes - copied))
 
         answering: asyncio.Task[None] | None = None
