@@ -28,7 +28,7 @@ def test_names_stay_text_in_tables_and_plots(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("", "Expecting value"), ('{"format": 2}', "format is 2"), ('{"format": 1}', "no 'machines'")],
+    [("", "Expecting value"), ('{"format": 2}', "format is 2"), ('{"format": 1}', "it has no")],
 )
 def test_other_files_are_refused(tmp_path, text, cause):
     (tmp_path / "other.json").write_text(text)
