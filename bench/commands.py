@@ -105,6 +105,8 @@ def sync(
     methods: Annotated[
         str, Option(help="Also: compact. The others are compared with the first.")
     ] = "auto,plain,dense,index-value,broadcast",
+    profile: Annotated[Path | None, Option(help="Settings for the method auto.")] = None,
+    pool: Annotated[str, Option(help="Which of the profile's pools.")] = "default",
     device: Where = None,
     transport: Annotated[str, Option(help="auto, ucx or tcp.")] = "auto",
     require: Require = None,
@@ -139,7 +141,9 @@ def sync(
         "model size": sizes,
         "subscribers": counts,
     }
-    link = {"transport": transport, "require": require}
+    link: dict[str, Any] = {"transport": transport, "require": require}
+    if profile:
+        link["pool"] = sweep.pool_settings(profile, pool)
     cases = sweep.cases(workload, names, values, rounds=rounds, idle_s=idle, link=link)
     job = Job("sync", list(map(asdict, cases)), kind, threads)
     with progress() as status:

@@ -19,6 +19,7 @@ import sparsesync
 from sparsesync.bench.trials import Steps
 from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.control.report import Report
+from sparsesync.control.tuner import DEFAULT_DEPTH
 from sparsesync.engine import settings, trace
 
 FORMS = "compact", "plain"
@@ -90,6 +91,9 @@ class _Stage:
     thread: object
     #: It starts only once the stage before it has ended.
     waits: bool = False
+    #: Packing runs only a few batches ahead of the quickest of those that unpack it.
+    credits_from: list[_Stage] = field(default_factory=list)
+    gives_way_to: _Stage | None = None
     done: int = 0
     left_s: float = field(init=False)
 
@@ -98,7 +102,14 @@ class _Stage:
 
     def has_work(self, batches: int) -> bool:
         ready = self.after.done if self.after else batches
+        first = self.gives_way_to
+        if (first and first.has_credit(batches)) or not self.has_credit(batches):
+            return False
         return self.done < ready and (ready == batches or not self.waits)
+
+    def has_credit(self, batches: int) -> bool:
+        taken = max((stage.done for stage in self.credits_from), default=batches)
+        return self.done < min(taken + DEFAULT_DEPTH, batches)
 
 
 def cost(costs: Costs, form: str, measure: str, nbytes: float, changed: float) -> float:
@@ -123,6 +134,8 @@ def predict(
 
     capture = stage(of(FORMS[0], "capture"), None, "capture")
     packs = {form: stage(of(form, "pack"), capture, "pack") for form in {p.form for p in paths}}
+    if "compact" in packs:
+        packs["compact"].gives_way_to = packs.get("plain")
     ends = []
     for path in paths:
         form, count = path.form, path.subscribers
@@ -132,6 +145,7 @@ def predict(
             received = stage(of(form, "host") / 2, link, object())
             unpacked = stage(of(form, "unpack"), received, object())
             end = stage(of(form, "commit"), unpacked, object(), waits=True)
+        packs[form].credits_from.append(unpacked)
         ends.append(end)
     finished = _play(stages, batches, cores or math.inf)
     # The announcement and the pull, then the last bucket and the acknowledgement.

@@ -118,8 +118,15 @@ class SparseSync:
     """The public API, as a trainer and a rollout call it. Opening it includes the join."""
 
     def __init__(
-        self, world: World, model: Model, encoding: Any, bucket_size: int | None, **link: Any
+        self,
+        world: World,
+        model: Model,
+        encoding: Any,
+        bucket_size: int | None,
+        pool: dict[str, Any] | None = None,
+        **link: Any,
     ) -> None:
+        """`pool` holds a profile's settings. They apply only where the encoding is automatic."""
         self.world = world
         if world.rank == 0:
             self.publisher = sparsesync.Publisher(
@@ -127,6 +134,7 @@ class SparseSync:
                 listen=f"{world.addresses[0]}:0",
                 encoding=encoding,
                 bucket_size=bucket_size,
+                profile={"default": pool} if pool and encoding == "auto" else None,
                 token=world.token,
                 **link,
             )

@@ -88,7 +88,9 @@ def _pools(result: Result) -> Iterator[str]:
     yield from _sweeps(result)
     after = ", ".join(duration(median(s)) for s in zip(*result["drop"]["updates_s"], strict=True))
     yield ""
-    yield f"After the middle link's drop, its updates took {after}."
+    drop = result["drop"]
+    sent = f"{size(median(drop['bytes_before']))} to {size(drop['wire_bytes']['middle'])}"
+    yield f"After the middle link's drop, its updates went from {sent}, and took {after}."
     relayed = figure(result["relay"]["seconds"]).show(duration)
     yield f"Through the relay, the last commit came after {relayed}."
     yield f"The far pool's full copy took {duration(result['full_copy']['seconds']['far'])}."

@@ -24,6 +24,7 @@ RATES: Rates = {"near": None, "middle": 1e9, "far": 1e8}
 DROPPED: Rates = {**RATES, "middle": RATES["far"]}
 UPDATES_TO_ADAPT = 3
 BEHIND_RELAY = 8
+BLOCK = 3
 
 
 def prepared(plan: Result, status: Status) -> tuple[Steps, Result]:
@@ -59,31 +60,32 @@ def join(rig: Rig, trainer: Trainer, rates: Rates, status: Status) -> Trial:
 
 
 def _drops(rig: Rig, trainer: Trainer, best: Result, rounds: int, status: Status) -> Result:
-    automatic, fixed = [], []
+    automatic, fixed, before = [], [], []
     for index in range(rounds):
         status(f"a tenfold drop: round {index + 1} of {rounds}")
+        before.append([trainer.update() for _ in range(WARM_UP)][-1].wire_bytes["middle"])
         rig.shape("middle", DROPPED["middle"])
         automatic.append([trainer.update() for _ in range(UPDATES_TO_ADAPT)])
         fixed.append(trainer.update({"middle": best}).seconds["middle"])
         rig.shape("middle", RATES["middle"])
-        for _ in range(WARM_UP):
-            trainer.update()
     return {
         "updates_s": [[trial.seconds["middle"] for trial in trials] for trials in automatic],
         "automatic_s": [trials[-1].seconds["middle"] for trials in automatic],
         "wire_bytes": automatic[-1][-1].wire_bytes,
         "best_s": fixed,
+        "bytes_before": before,
     }
 
 
 def _isolation(rig: Rig, trainer: Trainer, rounds: int, status: Status) -> Result:
+    """In blocks of updates, since the far pool's settings take a few to follow its link."""
     found: Result = {"unshaped_s": [], "shaped_s": []}
-    for index in range(rounds):
-        status(f"the near pool, with and without the slow link: round {index + 1} of {rounds}")
+    for index in range(blocks := -(-rounds // BLOCK)):
+        status(f"the near pool, with and without the slow link: block {index + 1} of {blocks}")
         for key, rate in ("unshaped_s", None), ("shaped_s", RATES["far"]):
             rig.shape("far", rate)
-            trainer.update()  # for the far pool's settings to follow its link
-            found[key].append(trainer.update().seconds["near"])
+            trials = [trainer.update() for _ in range(WARM_UP + BLOCK)]
+            found[key] += [trial.seconds["near"] for trial in trials[WARM_UP:]]
     return found
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from sparsesync.bench.cases import METHODS, Case, Entry
@@ -11,6 +13,8 @@ from sparsesync.bench.units import show_rate
 from sparsesync.bench.workload import Source
 from sparsesync.bindings.demo.display import size
 from sparsesync.control.errors import UsageError, printable
+from sparsesync.control.pools import suggestion
+from sparsesync.control.profile import load_profile
 from sparsesync.engine.settings import MAX_BUCKET_BYTES, MIN_BUCKET_BYTES, check_size
 
 #: What can be swept, and how one of its values reads.
@@ -29,6 +33,16 @@ def method(text: str) -> str:
     if text not in METHODS:
         raise UsageError(f"'{printable(text)}' is not a method: use {', '.join(METHODS)}")
     return text
+
+
+def pool_settings(profile: Path, name: str) -> dict[str, Any]:
+    """One pool of a profile, as people write it. Every rollout is waited for, so no staleness."""
+    pools = load_profile(profile)
+    if name not in pools:
+        known = suggestion(name, pools) if pools else ""
+        raise UsageError(printable(f"{profile} has no pool {name!r}{known}"))
+    settings = asdict(pools[name]) | {"staleness": "sync"}
+    return settings | {"rate": settings["rate"] and f"{settings['rate']:f} B/s"}
 
 
 def swept(values: dict[str, list[Any]]) -> list[str]:

@@ -24,7 +24,7 @@ Result = dict[str, Any]
 Settings = dict[str, Any]
 
 AUTOMATIC: Settings = dict.fromkeys(["transport", "encoding", "bucket_size", "depth", "streams"])
-#: Changing one of these opens the pool's links anew, which must not be timed.
+#: Changing one of these opens the pool's links anew. That, and learning them, is not timed.
 LINK_SETTINGS = "transport", "streams"
 ENCODINGS: list[Settings] = [{"encoding": "compact"}, {"encoding": "plain"}]
 #: Each is tried on top of the better encoding.
@@ -89,7 +89,7 @@ class Trainer:
                 self.publisher.configure(pool, **new)
                 self._settings[pool] = new
                 reopens |= any(new[key] != old[key] for key in LINK_SETTINGS)
-        if reopens:
+        for _ in range(WARM_UP // 2 if reopens else 0):
             self._timed()
         return self._timed()
 

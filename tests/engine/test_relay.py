@@ -310,7 +310,7 @@ def test_the_ranks_of_a_group_move_together(site, tmp_path):
 
 def test_the_command_with_tokens_tls_and_sigterm(site, tmp_path):
     weights, copy = make_weights(), zeros(make_weights())
-    server, client = make_tls(tmp_path)
+    server = client = make_tls(tmp_path)
     trainer = site.trainer(weights, token="far", tls=server)
     (tmp_path / "far").write_text(read_only_token("far"))
     options = {
@@ -319,7 +319,7 @@ def test_the_command_with_tokens_tls_and_sigterm(site, tmp_path):
         "--tls-key": server.key,
         "--upstream-token-file": tmp_path / "far",
         "--upstream-ca": client.ca,
-        "--upstream-server-name": client.server_name,
+        "--upstream-server-name": "publisher.test",
     }
     arguments = [f"{option}={value}" for option, value in options.items()]
     with command.started("relay", trainer.address, *arguments, SPARSESYNC_TOKEN="near") as relay:
