@@ -99,7 +99,7 @@ class Engine(CheckpointEngine):  # type: ignore[misc]
             raise UsageError("the engine of actor rank 0 must be made with is_master=True")
         token = first.token and read_only_token(first.token)
         reading = Round(first.actor, first.address, first.version, token)
-        actors = {
+        actors: dict[str, list[Any]] = {
             "round": [first] * actor_wg_world_size,
             "rollouts": [rollout_world_size] * actor_wg_world_size,
         }
@@ -179,7 +179,7 @@ class Engine(CheckpointEngine):  # type: ignore[misc]
 
     def _reserve(self) -> str:
         """Workers need the address before a publisher can exist, for that takes the tensors."""
-        host = self._host or ray.util.get_node_ip_address().strip("[]")
+        host = self._host or ray.util.get_node_ip_address().strip("[]")  # type: ignore[no-untyped-call]
         reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         try:
             # Lets a restarted actor have its fixed port back at once.
