@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
+import threading
 import time
+import weakref
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from sparsesync.control.errors import SyncError
+from sparsesync.control.errors import SyncError, UsageError
 from sparsesync.control.pools import Pool
 from sparsesync.control.report import Report
 from sparsesync.control.tally import Entry
 from sparsesync.engine.network import Network
 from sparsesync.engine.publisher import PublisherRank
+from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.store.objects import Objects
 from sparsesync.engine.store.writer import NAME, Policy, Writer
 from sparsesync.engine.worker import Order
@@ -97,18 +101,22 @@ class Storing:
             names = await self._rank.wait_for_subscribers(count + 1, _left(deadline_s))
         return [name for name in names if name != NAME]
 
-    async def close(self) -> None:
+    async def flush(self) -> None:
         """Every rank waits, since the writer may still need its part of the newest version."""
         writer, deadline_s = self._writer, time.monotonic() + self._flush_s
+        if writer:
+            writer.flush()
+        last, self._last = self._last, None
+        if last and await self._is_flushed(last, deadline_s) and writer:
+            # A group's other ranks are closing, so an anchor could not be finished.
+            await writer.settle(_left(deadline_s), anchor=self._is_alone)
+
+    async def close(self) -> None:
         try:
-            if writer:
-                writer.flush()
-            if self._last and await self._is_flushed(self._last, deadline_s) and writer:
-                # A group's other ranks are closing, so an anchor could not be finished.
-                await writer.settle(_left(deadline_s), anchor=self._is_alone)
+            await self.flush()
         finally:
-            if writer:
-                await writer.close()
+            if self._writer:
+                await self._writer.close()
             await self._rank.close()
 
     async def _is_flushed(self, entry: Entry, deadline_s: float) -> bool:
@@ -133,6 +141,19 @@ class Storing:
             report = replace(report, failed={NAME: error} | report.failed)
         stored = done.committed if done else None
         return StoreReport(**vars(report), stored=stored, store_error=error)
+
+
+def flush_at_exit(storing: Storing, runtime: Runtime) -> None:
+    """For a trainer that never closes. `atexit` is too late: thread pools have stopped by then,
+    so this uses the hook that stops them, which runs the latest registration first."""
+    refs = weakref.ref(storing), weakref.ref(runtime)
+
+    def flush() -> None:
+        if (storing := refs[0]()) and (runtime := refs[1]()):
+            with contextlib.suppress(UsageError):  # It has been closed, or this is a forked child.
+                runtime.call(storing.flush).result()
+
+    threading._register_atexit(flush)  # type: ignore[attr-defined]
 
 
 def _is_short(names: Collection[str], count: int) -> bool:

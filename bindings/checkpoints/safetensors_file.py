@@ -7,6 +7,7 @@ import math
 import struct
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -42,7 +43,7 @@ def read(file: Mapped) -> dict[str, torch.Tensor]:
     try:
         header = json.loads(file.memory[_LENGTH.size : start])
         header.pop("__metadata__", None)
-        entries = {
+        entries: dict[str, tuple[Any, ...]] = {
             name: (str(entry["dtype"]), tuple(entry["shape"]), *entry["data_offsets"])
             for name, entry in header.items()
         }

@@ -62,7 +62,7 @@ def create(
 
 
 def seal(file: Mapped) -> None:
-    """Give every entry the checksum of what it holds now. torch ignores them; other tools do not."""
+    """Give each entry the checksum of what it holds. torch ignores them, but unzip does not."""
     memory = file.memory
     with zipfile.ZipFile(file.path) as archive:
         entries, central = archive.infolist(), archive.start_dir

@@ -73,7 +73,7 @@ def blank_file(
     ties: Mapping[str, str],
     nest: tuple[str, ...] | None,
 ) -> Part:
-    """With no `nest` it is safetensors, which keeps one name of a tied tensor and notes the rest."""
+    """With no `nest` it is safetensors, which keeps one name of a tie and notes the rest."""
     if nest is not None:
         return Part.read(torch_file.create(path, like, ties, nest))
     kept = {name: tensor for name, tensor in like.items() if name not in ties}

@@ -53,7 +53,7 @@ class Step(NamedTuple):
 
     @property
     def record(self) -> tuple[int, ...]:
-        return self[3:]  # type: ignore[return-value]
+        return self[3:]
 
 
 class Route(NamedTuple):

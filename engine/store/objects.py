@@ -34,7 +34,7 @@ class Objects:
         if not isinstance(url, str | os.PathLike) or not (text := os.fspath(url)):
             raise UsageError(f"a store is a URL or the path of a folder, not {url!r}")
         #: For messages: with no password and no query.
-        self.url = printable(re.sub(r"(://)[^/]*@|(://[^?]*)\?.*", r"\1\2", text))
+        self.url = printable(re.sub(r"://(?:[^/]*@)?([^?]*).*", r"://\1", text))
         try:
             if "://" in text:
                 # A cached listing would hide new versions.

@@ -64,6 +64,8 @@ class _Outline(Region):
 
     def __init__(self, strand: Strand) -> None:
         self.device, self.dtype, self.lengths = torch.device("cpu"), strand.dtype, strand.lengths
+        self.length = int(strand.lengths[0])
+        self.nbytes = int(strand.lengths.sum()) * strand.dtype.itemsize
 
 
 class Tap:
