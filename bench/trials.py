@@ -153,7 +153,8 @@ def sweep(trainer: Trainer, rounds: int, status: Status) -> dict[str, Result]:
     try_all([(pool, one) for pool in found for one in ENCODINGS], "encodings")
     try_all([(pool, one) for pool in found for one in variations(pool)], "other settings")
 
-    arms = [("", {}), *((pool, found[pool]["best"]) for pool in found)]
+    arms: list[tuple[str, dict[str, Any]]] = [("", {})]
+    arms += [(pool, found[pool]["best"]) for pool in found]
     automatic, *winners = _race(trainer, arms, rounds, status, "the best against the automatic")
     for (pool, row), trials in zip(found.items(), winners, strict=True):
         row["best_s"] = [trial.seconds[pool] for trial in trials]

@@ -15,13 +15,7 @@ import torch
 from sparsesync.bindings import aio
 from sparsesync.bindings.modules import weights_of
 from sparsesync.control.access import TLS, Access
-from sparsesync.control.errors import (
-    CommitError,
-    DeadlineError,
-    MismatchError,
-    StaleError,
-    UsageError,
-)
+from sparsesync.control.errors import DeadlineError, Error, MismatchError, UsageError
 from sparsesync.control.messages import MAX_NAME_LENGTH, Join
 from sparsesync.control.profile import Profile, load_profile
 from sparsesync.control.tasks import Signal
@@ -51,7 +45,7 @@ def host_copy(specs: Specs, ties: dict[str, str]) -> dict[str, torch.Tensor]:
     def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         # Not every dtype can be filled, and bytes can.
         memory = torch.empty(shape, dtype=dtype, device="cpu")
-        memory.untyped_storage().fill_(0)
+        memory.view(-1).view(torch.uint8).zero_()
         return memory
 
     own = {name: zeros(*spec) for name, spec in specs.items() if name not in ties}
@@ -160,11 +154,16 @@ class Relay:
 
 
 async def _next_version(reader: aio.Subscriber) -> int:
+    """A later version may mend what is damaged in a store, so that is only logged."""
+    logged = ""
     while True:
         try:
             return await reader.update()
+        except (MismatchError, UsageError):
+            raise
         except DeadlineError:
             pass  # a trainer may be idle for as long as it likes
-        except (CommitError, StaleError) as error:
-            logger.warning("reading the store again: %s", error)
+        except Error as error:
+            if logged != (logged := str(error)):
+                logger.warning("the store will be read again: %s", error)
             await asyncio.sleep(RETRY_S)

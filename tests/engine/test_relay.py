@@ -199,6 +199,20 @@ def test_a_restarted_trainer_is_a_new_run_and_may_have_other_tensors(site):
     assert_same(copy, other)
 
 
+def test_a_store_reaches_sharded_engines_through_a_relay(site, tmp_path):
+    weights, copy = make_weights(), zeros(make_weights())
+    relay, _ = site.relay(str(tmp_path))
+    engine = site.engine(by_columns(copy), relay, connect=False)
+    for versions in (5, 6), (1, 2):
+        with site.trainer(weights, store=tmp_path) as trainer:
+            for version in versions:
+                changed = step(weights, version)
+                trainer.publish(version).wait(TIMEOUT, until="stored")
+                assert (engine.update(TIMEOUT), engine.run) == (version, trainer.run)
+                assert_same(copy, weights)
+            assert taken(engine) < 4 * changed
+
+
 def test_engines_leave_a_dead_relay_with_deltas_and_come_back(site):
     weights, copy = make_weights(), zeros(make_weights())
     trainer = site.trainer(weights, bucket_size=3 * BUCKET)

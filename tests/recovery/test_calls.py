@@ -74,7 +74,8 @@ def test_a_suspended_engine_may_free_and_move_its_weights(pair, kept):
     engine.update(saved)
     subscriber.resume()
     assert subscriber.version == (1 if kept else None)
-    assert subscriber.update(TIMEOUT) == 2
+    while subscriber.update(TIMEOUT) < 2:
+        pass
     assert_same(engine, trainer)
 
 

@@ -10,7 +10,7 @@ import sparsesync
 from sparsesync.engine.transfer import Transfer
 from support.actors import Engine, Trainer
 from support.proxy import Proxy
-from support.recovering import WHOLE, eventually, start_engines
+from support.recovering import WHOLE, catch_up, eventually, start_engines
 from support.syncing import (
     TIMEOUT,
     assert_same,
@@ -137,7 +137,7 @@ def test_a_stalled_subscriber_does_not_grow_the_publisher(start):
     # Even as one byte a change, those steps would come to nine times the weights.
     assert late - early < 3 * nbytes(make_weights(rows=rows))
     engine.signal(signal.SIGCONT)
-    assert engine.result() == truth or engine.update() == truth
+    catch_up(engine, truth)
 
 
 @pytest.mark.parametrize("staging_size", [None, 0], ids=["staged", "streamed"])

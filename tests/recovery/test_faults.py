@@ -14,7 +14,15 @@ from sparsesync.control.channel import dial
 from sparsesync.control.messages import Join, Status
 from support.actors import Deprived, Engine, Trainer
 from support.proxy import Proxy
-from support.recovering import WHOLE, eventually, halves, on_all, start_engines, start_group
+from support.recovering import (
+    WHOLE,
+    catch_up,
+    eventually,
+    halves,
+    on_all,
+    start_engines,
+    start_group,
+)
 from support.syncing import TIMEOUT, assert_same, connected, make_weights, step, sync, zeros
 
 IDLE_S = 30
@@ -42,7 +50,7 @@ def test_a_receiver_that_fails_in_one_version_ends_exactly_at_the_next(start):
     with pytest.raises(sparsesync.SyncError) as missed:
         trainer.wait()
     assert "out of memory" in missed.value.report.failed["engine"]
-    assert trainer.publish()[WHOLE] == engine.update()
+    catch_up(engine, trainer.publish()[WHOLE])
     assert trainer.wait().committed == ["engine"]
 
 
@@ -82,7 +90,7 @@ def test_one_of_three_receivers_is_lost_mid_transfer(start, number):
     assert on_all(others, "update") == [truth[WHOLE]] * 2
     if number == signal.SIGSTOP:
         victim.signal(signal.SIGCONT)
-        assert victim.result() == truth[WHOLE] or victim.update() == truth[WHOLE]
+        catch_up(victim, truth[WHOLE])
 
 
 async def test_a_stale_or_repeated_acknowledgement_never_counts():
@@ -140,10 +148,10 @@ def test_a_replacement_joins_while_the_trainer_moves_on(start):
     eventually(lambda: replacement.state() == psutil.STATUS_STOPPED)
 
     eighth = trainer.publish()[WHOLE]
-    assert veteran.update() == eighth
+    catch_up(veteran, eighth)
     assert trainer.wait(quorum=1).committed == ["veteran"]
     replacement.signal(signal.SIGCONT)
-    assert replacement.result() == eighth or replacement.update() == eighth
+    catch_up(replacement, eighth)
 
 
 def test_500_syncs_with_reconnects_leak_nothing(start):

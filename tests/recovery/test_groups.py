@@ -1,10 +1,13 @@
 """The ranks of one subscriber, when something fails between them."""
 
+import signal
+
+import psutil
 import pytest
 
 import sparsesync
 from support.actors import Coordinator, Engine, Trainer
-from support.recovering import halves, on_all, start_group
+from support.recovering import eventually, halves, on_all, start_group
 
 
 @pytest.fixture
@@ -75,3 +78,32 @@ def test_drift_on_one_rank_is_repaired_with_no_new_version(cluster, noticed_by):
     assert not any(on_all(ranks, "use", noticed_by))
     assert ranks[1].holding()[1] is None
     assert on_all(ranks, "update") == second
+
+
+def test_ranks_that_stream_at_different_speeds_end_at_one_version(start, tmp_path):
+    trainer = start(Trainer, history_size=1 << 14)
+    ranks = start_group(start, Engine, tmp_path, trainer.address(), staging_size=0)
+    trainer.publish()
+    assert on_all(ranks, "stage") == [1, 1]
+    ranks[0].signal_at_bucket(signal.SIGSTOP, 1)
+    ranks[1].commit_aside()  # It has all of version 1, and waits for the other rank.
+    ranks[0].send("commit")
+    eventually(lambda: ranks[0].state() == psutil.STATUS_STOPPED)
+    assert ranks[1].holding()[1] is None
+    later = [halves(trainer.publish()) for _ in range(8)]
+    ranks[0].signal(signal.SIGCONT)
+    assert [ranks[0].result(), ranks[1].committed()] in later
+
+
+def test_a_stream_that_fails_on_one_rank_leaves_none_ready(start, tmp_path):
+    trainer = start(Trainer)
+    ranks = start_group(start, Engine, tmp_path, trainer.address(), staging_size=0)
+    truth = halves(trainer.publish())
+    ranks[1].fail_writes(1)
+    for rank in ranks:
+        rank.send("update")
+    for rank in ranks:
+        with pytest.raises(sparsesync.CommitError, match=r"out of memory.*not ready"):
+            rank.result()
+        assert rank.holding()[1] is None
+    assert on_all(ranks, "update") == truth

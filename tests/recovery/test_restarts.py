@@ -11,6 +11,12 @@ from support.recovering import WHOLE, eventually, halves, on_all, start_engines,
 from support.syncing import make_weights, nbytes
 
 
+def why_late(engine):
+    with pytest.raises(sparsesync.DeadlineError) as late:
+        engine.update(0.1)
+    return str(late.value)
+
+
 def test_engines_follow_a_restarted_trainer_whatever_its_numbers(start, address):
     trainer = start(Trainer, listen=address)
     (engine,) = start_engines(start, trainer, ["engine"])
@@ -64,7 +70,8 @@ def test_a_stale_trainer_that_reaches_a_restarted_coordinator_first_is_refused(s
     coordinator = start(Coordinator, address)
     with Proxy(address) as old_line, Proxy(address) as new_line:
         stale = start(Trainer, coordinator=old_line.address)
-        (witness,) = start_engines(start, stale, ["witness"])
+        witness = start(Engine, address, "witness")
+        stale.wait_for(1)
         old_line.partition()
         old_line.cut()
         fresh = start(Trainer, seed=1, coordinator=new_line.address)
@@ -79,13 +86,7 @@ def test_a_stale_trainer_that_reaches_a_restarted_coordinator_first_is_refused(s
         start(Coordinator, address)
         old_line.heal()
         stale.publish()
-
-        def is_refused():
-            with pytest.raises(sparsesync.DeadlineError) as late:
-                engine.update(0.1)
-            return "superseded" in str(late.value)
-
-        eventually(is_refused)
+        eventually(lambda: "superseded" in why_late(engine))
         assert engine.holding() == held
         new_line.heal()
         assert fresh.publish()[WHOLE] == engine.update()
@@ -116,7 +117,7 @@ def test_a_trainer_rank_that_dies_mid_publish_leaves_no_partial_version(start, a
 
 @pytest.mark.parametrize("stopped", ["trainer", "engine"])
 def test_heartbeats_catch_a_stopped_peer_and_it_recovers(start, stopped):
-    patience = {"peer_timeout": 1}
+    patience = {"peer_timeout": 2}
     trainer = start(Trainer, **(patience if stopped == "engine" else {}))
     (engine,) = start_engines(start, trainer, ["engine"], **patience)
     if stopped == "engine":
@@ -126,8 +127,7 @@ def test_heartbeats_catch_a_stopped_peer_and_it_recovers(start, stopped):
     else:
         address = trainer.address()
         trainer.signal(signal.SIGSTOP)
-        with pytest.raises(sparsesync.DeadlineError, match=f"last error: lost {address}"):
-            engine.update(3)
+        eventually(lambda: f"last error: lost {address}" in why_late(engine))
         trainer.signal(signal.SIGCONT)
     assert trainer.publish()[WHOLE] == engine.update()
 

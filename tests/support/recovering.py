@@ -16,6 +16,14 @@ def eventually(condition):
     return value
 
 
+def catch_up(engine, truth):
+    """An engine that is several versions behind may not have heard of the newest yet."""
+    held = engine.holding()
+    while held[:2] != truth[:2]:
+        held = engine.update()
+    assert held == truth
+
+
 def on_all(children, method, *args):
     """The same call on every process at once, as the ranks of a group make it."""
     for child in children:
