@@ -55,6 +55,18 @@ class Publisher(BasePublisher, _Lifetime):
         await self._ready()
         await self._configure(pool, settings).awaited()
 
+    async def flush(self) -> None:
+        await self._ready()
+        await self._flush().awaited()
+
+    async def suspend(self) -> None:
+        await self._ready()
+        await self._suspend().awaited()
+
+    async def resume(self) -> None:
+        await self._ready()
+        await self._resume().awaited()
+
     async def status(self) -> dict[str, SubscriberStatus]:
         return await self._status().awaited()
 

@@ -41,6 +41,18 @@ class Publisher(BasePublisher):
         """Change a pool's settings, which are those of a profile, from the next update on."""
         self._configure(pool, settings).result()
 
+    def flush(self) -> None:
+        """Release the newest version, if `min_changed` is holding it back."""
+        self._flush().result()
+
+    def suspend(self) -> None:
+        """With `optimizer=`, stop reading the weights in the background: call it before offload."""
+        self._suspend().result()
+
+    def resume(self) -> None:
+        """Find the tensors again. The next optimizer step or `publish()` does this too."""
+        self._resume().result()
+
     def status(self) -> dict[str, SubscriberStatus]:
         return self._status().result()
 

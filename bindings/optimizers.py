@@ -83,7 +83,7 @@ class OptimizerHooks:
         self, bare: Any, optimizer: Optimizer, closure: Callable[[], Any] | None = None
     ) -> Any:
         assert self._journal
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = closure() if closure else None
         groups = optimizer.param_groups
         members: dict[int, dict[int, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))

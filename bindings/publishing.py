@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from sparsesync.bindings.modules import Dtypes, Model, weights_of
 from sparsesync.bindings.optimizers import OptimizerHooks
-from sparsesync.bindings.storing import Storing, store_pool
+from sparsesync.bindings.storing import Storing, flush_at_exit, store_pool
 from sparsesync.control.access import TLS, Access
 from sparsesync.control.channel import parse_address
 from sparsesync.control.errors import UsageError
@@ -28,6 +28,7 @@ from sparsesync.engine.publisher import Options, PublisherRank
 from sparsesync.engine.runtime import Call, Runtime
 from sparsesync.engine.store import writer
 from sparsesync.engine.store.objects import Objects
+from sparsesync.engine.worker import Order
 
 
 class BaseUpdate:
@@ -96,7 +97,7 @@ class BasePublisher:
             coordinator,
             Network(Access.of(token, tls, insecure), transport, require, silence_s),
             encoding,
-            bucket_size and bucket_size // 512 * 512,
+            bucket_size and int(bucket_size) // 512 * 512,
             history_size,
             pinned=snapshot == "host",
             pools=load_profile(profile),
@@ -120,8 +121,10 @@ class BasePublisher:
         atexit.register(self._close)
         try:
             rank.meet(capturer)
-            if isinstance(front, Storing) and ranks.rank == 0:
-                front.lead(policy, options.network, is_alone=ranks.ranks == 1)
+            if isinstance(front, Storing):
+                flush_at_exit(front, self._runtime)
+                if ranks.rank == 0:
+                    front.lead(policy, options.network, is_alone=ranks.ranks == 1)
             order = rank.capturer.prepare()
             self._starting = self._runtime.call(lambda: front.start(order))
             self._started()
@@ -146,7 +149,13 @@ class BasePublisher:
         called_s = time.monotonic()
         settings.check_size("version", version)
         self._runtime.check_open()
-        timeout_s, order = settings.seconds("timeout", timeout), self._rank.capturer.prepare()
+        timeout_s = settings.seconds("timeout", timeout)
+        version = self._rank.claim(None if version is None else int(version))
+        try:
+            order = self._rank.capturer.prepare()
+        except BaseException:
+            self._runtime.call(lambda: self._rank.forgo(version))
+            raise
         return self._runtime.call(lambda: self._front.publish(version, order, timeout_s, called_s))
 
     def _wait_for_subscribers(self, count: int, timeout: float | None) -> Call[list[str]]:
@@ -156,6 +165,16 @@ class BasePublisher:
 
     def _configure(self, pool: str, changes: Mapping[str, object]) -> Call[None]:
         return self._runtime.call(lambda: self._rank.configure(pool, changes))
+
+    def _flush(self) -> Call[None]:
+        return self._runtime.call(self._rank.flush)
+
+    def _suspend(self) -> Call[None]:
+        return self._runtime.call(self._rank.capturer.suspend)
+
+    def _resume(self) -> Call[None]:
+        order = Order(self._rank.capturer.live.devices)
+        return self._runtime.call(lambda: self._rank.capturer.resume(order))
 
     def _status(self) -> Call[dict[str, SubscriberStatus]]:
         return self._runtime.call(self._rank.status)

@@ -16,6 +16,15 @@ from sparsesync.control.messages import NONE, Announce, Progress
 MAX_HELD = 16
 
 
+def next_number(last: int, version: int | None) -> int:
+    """The number of the version after `last`, given the user's choice."""
+    if version is None:
+        return last + 1 if last != NONE else 1
+    if version <= last:
+        raise UsageError(f"version {version} is not above the last one, {last}")
+    return version
+
+
 class Release:
     def __init__(self, min_changed: int) -> None:
         self.progress = Progress()
@@ -24,12 +33,7 @@ class Release:
         self._changed = self._held = 0
 
     def number(self, version: int | None) -> int:
-        """The number of the next version."""
-        if version is None:
-            return self._last + 1 if self._last != NONE else 1
-        if version <= self._last:
-            raise UsageError(f"version {version} is not above the last one, {self._last}")
-        return version
+        return next_number(self._last, version)
 
     def begin(self, version: int) -> None:
         self._last = version
@@ -50,6 +54,12 @@ class Release:
             if self._changed >= self._min_changed or self._held > MAX_HELD:
                 self.progress = replace(self.progress, begun=announce.sealed)
                 self._changed = self._held = 0
+
+    def flush(self) -> None:
+        self.progress = replace(
+            self.progress, begun=max(self.progress.begun, self.progress.captured)
+        )
+        self._changed = self._held = 0
 
     def is_held(self, version: int) -> bool:
         return self.progress.begun < version <= self._counted

@@ -54,7 +54,9 @@ class Tally:
         self.run, self._pools = run, {} if pools is None else pools
         #: The newest versions that subscribers were offered, and how many there have been.
         self._released: deque[int] = deque(maxlen=MAX_STALENESS + 1)
-        self._releases = 0
+        self._releases, self._gone = 0, NONE
+        #: The highest version that each subscriber has committed.
+        self._reached: dict[str, int] = {}
         #: For each subscriber, how many releases it need not answer for: those before it linked.
         self._excused: dict[str, int] = {}
         self.standings: dict[str, Standing] = {}
@@ -81,6 +83,10 @@ class Tally:
             self._released.append(version)
             self._releases += 1
 
+    def withdraw(self, version: int) -> None:
+        """This version can no longer be had, so no bound may wait for it."""
+        self._gone = max(self._gone, version)
+
     def lag(self, name: str) -> int:
         """How many released versions a subscriber is behind."""
         committed = self.standings[name].status.committed
@@ -94,14 +100,21 @@ class Tally:
         return [
             f"{name}: {self.lag(name)} behind, and its pool allows {bound}"
             for name, bound in bounds.items()
-            if isinstance(bound, int) and self.lag(name) >= bound
+            if isinstance(bound, int) and min(self.lag(name), self._awaited(name)) >= bound
         ]
+
+    def _awaited(self, name: str) -> int:
+        """Releases that it could still take: not those that are gone, or that it rolled back."""
+        floor = max(self._gone, self._reached.get(name, NONE))
+        return len(self._released) - bisect_right(self._released, floor)
 
     def _bound(self, name: str) -> int | str:
         pool = self._pools.get(self.standings[name].pool)
         return pool.staleness if pool else "sync"
 
     def announce(self, announce: Announce) -> None:
+        if announce.run == self.run and announce.broken >= announce.begun:
+            self.withdraw(announce.broken)
         for entry in self._entries.values() if announce.run == self.run else ():
             entry.sealed |= entry.version <= announce.sealed
             if entry.version == announce.sealed:
@@ -111,10 +124,12 @@ class Tally:
         name, status = standing.name, standing.status
         if status.run == self.run:
             self.standings[name] = standing
+            self._reached[name] = max(self._reached.get(name, NONE), status.committed)
             if status.committed != NONE or name not in self._excused:
                 self._excused[name] = max(self._releases - 1, 0)
         else:
             self._excused.pop(name, None)
+            self._reached.pop(name, None)
             self.standings.pop(name, None)
             status = Status()
         for entry in self._entries.values():

@@ -201,7 +201,7 @@ def _lift_int(value: Any) -> int:
 
 
 def _lower_int(value: Any) -> int:
-    if type(value) is not int and isinstance(value, numbers.Integral) and type(value) is not bool:
+    if type(value) not in (int, bool) and isinstance(value, numbers.Integral):
         value = operator.index(value)
     return _lift_int(value)
 

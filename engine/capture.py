@@ -74,6 +74,19 @@ class Capturer:
 
         return await self.worker.run(capture)
 
+    async def suspend(self) -> None:
+        if self._journal:
+            await self.worker.run(self._journal.suspend)
+
+    async def resume(self, order: Order) -> None:
+        def locate() -> None:
+            with self.live.pinned():
+                order.drain()
+                if self._journal:
+                    self._journal.locate()
+
+        await self.worker.run(locate)
+
     def close(self) -> None:
         if self._stepper:
             self._stepper.detach()

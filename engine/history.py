@@ -90,7 +90,7 @@ class History:
 
     def room(self, step: Step, shelf: Shelf) -> int:
         """How many more of this shelf's elements the step may list."""
-        return (self._step_cap_bytes - step.nbytes) // (4 + shelf.region.dtype.itemsize)
+        return (self._step_cap_bytes - step.nbytes) // (4 + int(shelf.region.dtype.itemsize))
 
     def record(self, step: Step, shelf: Shelf, batch: int, log: Changes) -> None:
         """Call this with the batch's lock held."""
@@ -113,9 +113,12 @@ class History:
         return bool(newer) and (2 * len(newer) >= MAX_STEPS or 3 * used >= self._cap_bytes)
 
     def _evict(self) -> None:
-        while len(self.steps) > 1 and (
-            len(self.steps) > MAX_STEPS or sum(s.nbytes for s in self.steps) > self._cap_bytes
-        ):
+        while len(self.steps) > 1:
+            # The optimizer's steps since the last version count as one step.
+            spans_versions = any(step.version != NONE for step in self.steps[:-1])
+            cap_bytes = self._cap_bytes if spans_versions else self._step_cap_bytes
+            if len(self.steps) <= MAX_STEPS and sum(s.nbytes for s in self.steps) <= cap_bytes:
+                return
             oldest = self.steps[0]
             self.floor = oldest.tick, NONE if oldest.broken else oldest.version
             self.steps = self.steps[1:]

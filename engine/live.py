@@ -14,6 +14,7 @@ import torch
 
 from sparsesync.control.errors import MismatchError, UsageError, listing
 from sparsesync.engine.layout import Boxes, Catalog, stored
+from sparsesync.engine.overlaps import overlaps, overlaps_itself
 from sparsesync.engine.weights import Shard, Weights
 from sparsesync.kernels.format import dtype_name
 from sparsesync.kernels.views import CASTS, MAX_DIMS, Ints, Table, boxes_at, padded
@@ -105,6 +106,14 @@ class Live:
         self._addresses = np.array([t.data_ptr() for t in tensors], np.int64)
         self._itemsizes = np.array([t.dtype.itemsize for t in tensors], np.int64)
         self._strides = padded([t.stride() for t in tensors], 0, self.catalog.width)
+        if self._writable and (
+            pairs := overlaps(tensors, self._addresses, self._strides, self.boxes.extent)
+        ):
+            ties, names = _ties(shards), [shard.name for shard in shards]
+            clashes = [(names[a], names[b]) for a, b in pairs]
+            if lines := [f"{a} and {b}" for a, b in clashes if a == b or ties[a] != ties[b]]:
+                heading = "these tensors share memory without being the same view, so pass only one"
+                raise UsageError(listing(heading, lines))
         self._casts = np.zeros(len(shards), np.int64)
         #: Shards whose values are made on demand.
         self.computed: dict[int, Callable[[], torch.Tensor]] = {}
@@ -147,23 +156,14 @@ def _fault(shard: Shard, writable: bool) -> str | None:
     if tensor.is_complex() != shard.dtype.is_complex:
         return f"{tensor.dtype} cannot be served as {shard.dtype}"
     if writable and (shard.compute is not None or tensor.dtype != shard.dtype):
-        return "a cast or computed tensor cannot be written to"
+        return "a cast or computed tensor cannot be written to (a PEFT model needs unmerged())"
     if not tensor.numel() or shard.compute is not None:
         return None
     if not tensor.untyped_storage().nbytes() or not tensor.data_ptr():
         return "its storage has been freed"
-    if writable and not tensor.is_contiguous() and _overlaps_itself(tensor):
+    if writable and not tensor.is_contiguous() and overlaps_itself(tensor):
         return "several of its elements share one address"
     return None
-
-
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return True
-        reach += stride * (size - 1)
-    return False
 
 
 def _ties(shards: Sequence[Shard]) -> dict[str, str]:

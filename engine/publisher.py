@@ -6,6 +6,7 @@ import asyncio
 import secrets
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ from sparsesync.control.errors import (
 from sparsesync.control.hub import Connection, Hub, Session
 from sparsesync.control.messages import NONE, Admitted, Announce, Offer, Open, Standing
 from sparsesync.control.pools import Pool
-from sparsesync.control.release import Release
+from sparsesync.control.release import Release, next_number
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tally import Entry, Tally
 from sparsesync.control.tasks import Signal, finished, stop
@@ -80,6 +81,7 @@ class PublisherRank:
         self._transports: dict[str, Transport] = {}
         self._source: Source | None = None
         self._latest: Entry | None = None
+        self._claims = deque([NONE], maxlen=64)
         self._talking: asyncio.Task[None] | None = None
 
     def meet(self, capturer: Callable[[], Capturer]) -> None:
@@ -120,9 +122,39 @@ class PublisherRank:
             self._transports,
             options.network.require,
             Worker("pack", capturer.worker.tools.threads),
+            self._withdraw,
         )
         self._talking = asyncio.create_task(self._session.run())
         self._changed.notify()
+
+    def claim(self, version: int | None) -> int | None:
+        """On the calling thread, before anything can fail.
+
+        In a group every call uses up a number, since another rank may go ahead with it. Otherwise
+        the ranks' next captures would meet under one number, and make a mixture.
+        """
+        if self._group.ranks > 1:
+            version = next_number(self._claims[-1], version)
+            self._claims.append(version)
+        return version
+
+    async def forgo(self, version: int | None) -> None:
+        """Tell the other ranks now that a claim came to nothing. The next publish would too."""
+        if version is not None and self._source and not self._turn.locked():
+            self._forgo_below(version + 1)
+
+    def _forgo_below(self, version: int) -> None:
+        history = self.capturer.history
+        if skipped := [claim for claim in list(self._claims) if history.newest < claim < version]:
+            self._abandon(history.begin(skipped[-1]))
+
+    def _withdraw(self, version: int) -> None:
+        self._tally.withdraw(version)
+        self._changed.notify()
+
+    async def flush(self) -> None:
+        self._release.flush()
+        self._report()
 
     async def publish(
         self, version: int | None, order: Order, timeout_s: float, called_s: float
@@ -130,14 +162,17 @@ class PublisherRank:
         """Returns once the weights have been read. Only a staleness bound makes it wait."""
         async with self._turn:
             version = self._release.number(version)
-            in_time = await self._changed.until(lambda: not self._tally.laggards(), timeout_s)
-            if self._dismissed:
-                raise self._dismissed
-            if not in_time:
-                if self._group.ranks > 1:  # Another rank may have gone ahead with this number.
-                    self._abandon(self.capturer.history.begin(version))
-                heading = f"version {version} was not published within {timeout_s:g} s"
-                raise DeadlineError(listing(heading, self._tally.laggards()))
+            self._forgo_below(version)
+            try:
+                in_time = await self._changed.until(lambda: not self._tally.laggards(), timeout_s)
+                if self._dismissed:
+                    raise self._dismissed
+                if not in_time:
+                    heading = f"version {version} was not published within {timeout_s:g} s"
+                    raise DeadlineError(listing(heading, self._tally.laggards()))
+            except BaseException:
+                self._forgo_below(version + 1)
+                raise
             entry = await finished(self._capture(version, order))
             entry.stall_s, self._latest = time.monotonic() - called_s, entry
             return entry
@@ -174,7 +209,7 @@ class PublisherRank:
         self._changed.notify()
 
     async def latest(self) -> Report | None:
-        return self._latest and self._tally.report(self._latest, time.monotonic())
+        return self._tally.report(self._latest, time.monotonic()) if self._latest else None
 
     async def status(self) -> dict[str, SubscriberStatus]:
         tuners = self._source.tuners if self._source else {}

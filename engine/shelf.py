@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
@@ -11,9 +12,13 @@ import numpy as np
 import torch
 
 from sparsesync.engine.layout import contiguous_strides
-from sparsesync.engine.region import Region, packed
+from sparsesync.engine.region import Region
 from sparsesync.kernels.interface import Changes, Kernels
-from sparsesync.kernels.views import Ints, Table, Views, boxes_at, starts_of
+from sparsesync.kernels.views import Ints, Table, Views, boxes_at, flat, starts_of
+
+#: A batch of at most this many elements is logged however much of it changes.
+SMALL_BATCH = 1 << 18
+_PORTABLE_AND_MAPPED = 3
 
 
 class Gone(Exception):
@@ -21,26 +26,25 @@ class Gone(Exception):
 
 
 class Shelf(ABC):
-    """It is cut into batches, each with a lock and the tick that it is at."""
+    """Boxes end to end in the serving dtype, cut into batches that each have a lock and a tick."""
 
     def __init__(self, region: Region, batch_bytes: int) -> None:
         self.region, self.batch_bytes = region, batch_bytes
-        #: Where each box starts, in elements, with the boxes end to end.
+        #: Where each box starts, in elements.
         self.starts = starts_of(region.extent.prod(axis=1))
         batches = list(region.batches(batch_bytes))
         self.batch_segments = batches[0].stop
         self.ticks = np.zeros(len(batches), np.int64)
         self.locks = [threading.Lock() for _ in batches]
-        #: Addresses from `views` and `spans` hold for one value of this.
-        self.generation = 0
+        self._crowded = np.zeros(len(batches), bool)
+        self._place(0)
 
-    @property
-    @abstractmethod
-    def views(self) -> Views: ...
-
-    @abstractmethod
     def spans(self, boxes: Ints, offset: Ints, extent: Ints) -> Table:
         """Parts of these boxes, given in logical coordinates."""
+        region = self.region
+        strides = contiguous_strides(region.extent[boxes])
+        corners = self.starts[boxes] + ((offset - region.offset[boxes]) * strides).sum(axis=1)
+        return boxes_at(self.address + corners * region.dtype.itemsize, extent, strides)
 
     @abstractmethod
     def advance(self, kernels: Kernels, batch: slice, new: Views, room: int) -> Changes:
@@ -48,7 +52,7 @@ class Shelf(ABC):
 
     @contextlib.contextmanager
     def reading(self, kernels: Kernels, segments: Ints) -> Iterator[None]:
-        """Keep these segments at their ticks."""
+        """Keep these segments at their ticks, and readable through `views` and `spans`."""
         with self.holding(np.unique(segments // self.batch_segments).tolist()):
             yield
 
@@ -59,35 +63,44 @@ class Shelf(ABC):
                 stack.enter_context(self.locks[batch])
             yield
 
+    def compare(
+        self, kernels: Kernels, batch: slice, old: Views, new: Views, *, advance: bool, room: int
+    ) -> Changes:
+        """A segment that is not logged makes the version before it unavailable, so counters and
+        norms, which change all over, are logged too. Only a large batch that mostly changed last
+        time is not worth it: its list would be larger than a copy."""
+        index, total = batch.start // self.batch_segments, int(new.lengths.sum())
+        most = new.lengths // 2 if self._crowded[index] else new.lengths
+        log = kernels.compare(old, new, advance=advance, most=most, room=room)
+        self._crowded[index] = total > SMALL_BATCH and 2 * log.counts.sum() > total
+        return log
+
+    def _place(self, address: int) -> None:
+        dtype, lengths = self.region.dtype, self.region.lengths
+        self.address = address
+        self.views = flat(dtype, address + starts_of(lengths) * dtype.itemsize, lengths)
+
 
 class Snapshot(Shelf):
-    """A private copy, in the serving dtype."""
+    """A private copy."""
 
     def __init__(self, region: Region, batch_bytes: int, kernels: Kernels, pinned: bool) -> None:
         super().__init__(region, batch_bytes)
         if pinned and region.device.type == "cuda":
-            self._memory = torch.empty(region.nbytes, dtype=torch.uint8, pin_memory=True)
+            self._memory = self._pinned(region.nbytes)
         else:
             self._memory = kernels.empty(region.nbytes)
-        self._views = packed(region.dtype, self._memory, region.lengths)
+        self._place(self._memory.data_ptr())
         for batch, views in region.read(kernels, batch_bytes):
-            kernels.copy(views, self._views[batch])
-
-    @property
-    def views(self) -> Views:
-        return self._views
-
-    def spans(self, boxes: Ints, offset: Ints, extent: Ints) -> Table:
-        region = self.region
-        strides = contiguous_strides(region.extent[boxes])
-        corners = self.starts[boxes] + ((offset - region.offset[boxes]) * strides).sum(axis=1)
-        return boxes_at(self._memory.data_ptr() + corners * region.dtype.itemsize, extent, strides)
+            kernels.copy(views, self.views[batch])
 
     def advance(self, kernels: Kernels, batch: slice, new: Views, room: int) -> Changes:
-        most = most_listed(new.lengths)
-        return kernels.compare(self._views[batch], new, advance=True, most=most, room=room)
+        return self.compare(kernels, batch, self.views[batch], new, advance=True, room=room)
 
-
-def most_listed(lengths: Ints) -> Ints:
-    """Past a half, listing a segment's changes costs more than it saves: it will go dense."""
-    return lengths // 2
+    def _pinned(self, nbytes: int) -> torch.Tensor:
+        """Registered by hand, because torch rounds its pinned blocks up to a power of two."""
+        memory, runtime = torch.empty(nbytes, dtype=torch.uint8, device="cpu"), torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        status = runtime.cudaHostRegister(memory.data_ptr(), nbytes, _PORTABLE_AND_MAPPED)
+        torch.cuda.check_error(int(status))
+        weakref.finalize(self, lambda: runtime.cudaHostUnregister(memory.data_ptr()))
+        return memory

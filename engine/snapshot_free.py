@@ -2,12 +2,14 @@
 
 Parameters are stepped a chunk at a time, so the only copy is of one chunk. Everything else that
 might write to them is caught by digests: at the next step or publish, where the segment becomes
-unlisted and so travels dense; and after every background read, which is then thrown away.
+unlisted and so travels dense; and in every background read, which is then refused.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,15 +24,20 @@ from sparsesync.engine.history import History, Step
 from sparsesync.engine.layout import Boxes
 from sparsesync.engine.live import Live
 from sparsesync.engine.region import Region, packed
-from sparsesync.engine.shelf import Gone, Shelf, most_listed
+from sparsesync.engine.shelf import Gone, Shelf
 from sparsesync.engine.worker import Order, Toolbox
-from sparsesync.kernels.format import aligned
+from sparsesync.kernels.format import Digests, aligned
 from sparsesync.kernels.interface import UNLISTED, Changes, Kernels
-from sparsesync.kernels.views import Ints, Table, Views, starts_of
+from sparsesync.kernels.views import Ints, Views, starts_of
 
-#: Labels of shards that no optimizer owns. Those that are small together keep a snapshot, since
-#: buffers change in the forward pass, at any time.
-FROZEN, SNAPSHOT = -1, -2
+logger = logging.getLogger("sparsesync")
+
+#: By device, the one buffer that the packing thread copies live segments into.
+Windows = dict[torch.device, torch.Tensor]
+
+#: The label of the smallest shards that no optimizer owns. They keep a snapshot, since buffers
+#: change in the forward pass, at any time.
+SNAPSHOT = -1
 SNAPSHOT_SHARE, SNAPSHOT_SLACK_BYTES = 0.005, 1 << 15
 _KINDS = 64
 
@@ -47,44 +54,71 @@ class Stepper(Protocol):
 
 
 class LiveShelf(Shelf):
-    def __init__(self, region: Region, batch_bytes: int, kernels: Kernels) -> None:
+    """Readers get a copy of the segments that they need, checked against its digests. Reading in
+    place would let through a write that is undone again, such as a swap to averaged weights."""
+
+    def __init__(
+        self, region: Region, batch_bytes: int, kernels: Kernels, windows: Windows
+    ) -> None:
         super().__init__(region, batch_bytes)
-        self.generation = -1
         self.digests = kernels.digest(region.views)
+        self._windows = windows
+        self._live: Views | None = None
         self._storages: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
 
     @property
-    def views(self) -> Views:
-        return self._views
+    def is_located(self) -> bool:
+        return self._live is self.region.views and self._held() is not None
 
-    def locate(self, shards: Sequence[torch.Tensor]) -> None:
-        """Note where the tensors are now, without keeping them alive."""
+    def locate(self, shards: Sequence[torch.Tensor] | None) -> None:
+        """Note where the tensors are now, without keeping them alive; or with None, forget it."""
         with self.holding(range(len(self.locks))):
-            storages = {shards[row].untyped_storage() for row in self.region.rows.tolist()}
+            rows = self.region.rows.tolist()
+            storages = {shards[row].untyped_storage() for row in rows} if shards else set()
             self._storages = [(weakref.ref(s), s.data_ptr()) for s in storages]
-            self._views, self.generation = self.region.views, self.region.live.generation
-
-    def spans(self, boxes: Ints, offset: Ints, extent: Ints) -> Table:
-        spans = self.region.live.spans(self.region.rows[boxes], offset, extent)
-        if self.region.live.generation != self.generation:
-            raise Gone
-        return spans
+            self._live = self.region.views if shards else None
 
     def advance(self, kernels: Kernels, batch: slice, new: Views, room: int) -> Changes:
         found = kernels.digest(new)
-        bypassed, self.digests[batch] = found != self.digests[batch], found
+        bypassed, self.digests[batch] = self.bypassed(batch, found), found
         log = Changes.none(len(new), self.region.device)
         return replace(log, starts=np.where(bypassed, UNLISTED, 0), counts=bypassed * new.lengths)
 
+    def bypassed(self, batch: slice, found: Digests) -> np.typing.NDArray[np.bool_]:
+        bypassed: np.typing.NDArray[np.bool_] = found != self.digests[batch]
+        if bypassed.any():
+            _warn_of_bypass()
+        return bypassed
+
     @contextlib.contextmanager
     def reading(self, kernels: Kernels, segments: Ints) -> Iterator[None]:
+        region = self.region
         with super().reading(kernels, segments):
-            held = [(storage(), address) for storage, address in self._storages]
-            if any(s is None or s.data_ptr() != address for s, address in held):
+            if self._live is None or (held := self._held()) is None:
                 raise Gone
-            yield
+            first, last = int(segments[0]), int(segments[-1])
+            nbytes = int(region.lengths[first : last + 1].sum()) * region.dtype.itemsize
+            if len(self._windows.get(region.device, ())) < nbytes:
+                self._windows.pop(region.device, None)
+                self._windows[region.device] = kernels.empty(nbytes)
+            skipped = first * region.length * region.dtype.itemsize
+            self._place(self._windows[region.device].data_ptr() - skipped)
+            kernels.copy(self._live[segments], self.views[segments])
+            del held
             if (kernels.digest(self.views[segments]) != self.digests[segments]).any():
                 raise Gone
+            yield
+
+    def _held(self) -> list[torch.UntypedStorage | None] | None:
+        """Strong references to the storages, if they are all still where they were."""
+        held = [reference() for reference, _ in self._storages]
+        pairs = zip(held, self._storages, strict=True)
+        return held if all(s is not None and s.data_ptr() == at for s, (_, at) in pairs) else None
+
+
+@functools.cache
+def _warn_of_bypass() -> None:
+    logger.warning("weights were written outside optimizer.step(), so their segments travel dense")
 
 
 class Journal:
@@ -109,12 +143,13 @@ class Journal:
         #: For each parameter, the chunk that it is stepped in.
         self.chunks = _chunks(totals)
         self._most = int(totals.max())
-        self._labels = np.where(owned, self.chunks[owners], FROZEN)
+        # Frozen shards come in chunks too, after the others, which bounds a reader's copy.
+        self._labels = np.where(owned, self.chunks[owners], self.chunks[-1] + 1 + _chunks(sizes))
         others = np.flatnonzero(~owned)[np.argsort(sizes[~owned], kind="stable")]
         allowance = SNAPSHOT_SHARE * sizes.sum() + SNAPSHOT_SLACK_BYTES
         self._labels[others[np.cumsum(sizes[others]) <= allowance]] = SNAPSHOT
         self._shelves: dict[int, list[LiveShelf]] = {}
-        self._located = -1
+        self._windows: Windows = {}
         self._scratch: dict[torch.device, torch.Tensor] = {}
 
     @property
@@ -126,7 +161,7 @@ class Journal:
     def shelve(self, region: Region, batch_bytes: int, kernels: Kernels) -> LiveShelf | None:
         if (label := int(self._labels[region.rows[0]])) == SNAPSHOT:
             return None
-        shelf = LiveShelf(region, batch_bytes, kernels)
+        shelf = LiveShelf(region, batch_bytes, kernels, self._windows)
         self._shelves.setdefault(label, []).append(shelf)
         return shelf
 
@@ -135,12 +170,17 @@ class Journal:
 
     def locate(self) -> None:
         """Call while the tensors are pinned."""
-        if self._located != self._live.generation:
+        shelves = [shelf for chunk in self._shelves.values() for shelf in chunk]
+        if lost := [shelf for shelf in shelves if not shelf.is_located]:
             tensors = [shard.tensor for shard in self._live.weights.shards()]
-            for shelves in self._shelves.values():
-                for shelf in shelves:
-                    shelf.locate(tensors)
-            self._located = self._live.generation
+            for shelf in lost:
+                shelf.locate(tensors)
+
+    def suspend(self) -> None:
+        """Wait for background reads, and refuse more until the next `locate`."""
+        for chunk in self._shelves.values():
+            for shelf in chunk:
+                shelf.locate(None)
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[Step]:
@@ -160,7 +200,8 @@ class Journal:
             for shelf, memory in self._lend(shelves):
                 stack.enter_context(shelf.holding(range(len(shelf.locks))))
                 kernels = self._tools[shelf.region.device]
-                kernels.copy(shelf.views, packed(shelf.region.dtype, memory, shelf.region.lengths))
+                region = shelf.region
+                kernels.copy(region.views, packed(region.dtype, memory, region.lengths))
                 stack.callback(self._log, step, shelf, memory)
             stack.callback(lambda: Order(self._live.devices).apply(self._tools))
             yield
@@ -181,9 +222,9 @@ class Journal:
         region, kernels = shelf.region, self._tools[shelf.region.device]
         before = packed(region.dtype, memory, region.lengths)
         for index, batch in enumerate(region.batches(shelf.batch_bytes)):
-            old, new, room = before[batch], shelf.views[batch], self._history.room(step, shelf)
-            bypassed = kernels.digest(old) != shelf.digests[batch]
-            log = kernels.compare(old, new, advance=False, most=most_listed(new.lengths), room=room)
+            old, new, room = before[batch], region.views[batch], self._history.room(step, shelf)
+            bypassed = shelf.bypassed(batch, kernels.digest(old))
+            log = shelf.compare(kernels, batch, old, new, advance=False, room=room)
             shelf.digests[batch] = kernels.digest(new)
             log = replace(log, starts=np.where(bypassed, UNLISTED, log.starts))
             self._history.record(step, shelf, index, log)

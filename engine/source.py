@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import secrets
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
@@ -49,6 +49,8 @@ class Source:
     transports: dict[str, Transport]
     require: str | None
     worker: Worker
+    #: Told of each version that a subscriber asked for in vain.
+    missed: Callable[[int], None] = lambda version: None
 
     def __post_init__(self) -> None:
         #: Notified whenever a capture begins, moves on or ends.
@@ -59,7 +61,7 @@ class Source:
         buckets = SendPool(self.bucket_bytes)
         self._supply = Supply(self.history, self.advanced, encoder, self.worker, buckets)
         self._layouts: WeakValueDictionary[bytes, Layout] = WeakValueDictionary()
-        self._pacers: dict[str, Pacer] = defaultdict(Pacer)
+        self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
         self._precedence = Precedence()
 
     async def serve(self, channel: Channel, request: Open) -> None:
@@ -85,7 +87,7 @@ class Source:
                 channel, self.transports[name], tuner.streams(pool, name), stack
             )
             channel.send(Done(Ending.COMPLETE))
-            pacer = self._pacers[request.pool] if request.pool in self.pools else self._pacers[""]
+            pacer = self._pacers.setdefault(request.pool, Pacer())
             outlet = Outlet(channel, lanes, tuner, pacer, self._precedence, max(request.credits, 1))
             await self._converse(channel, request, layout, outlet, pool)
 
@@ -96,6 +98,8 @@ class Source:
             copied = outlet.copied_bytes
             with outlet.pulling(self._pool(request), self.encoding):
                 ending = await Answer(self._supply, layout, outlet, pull).give()
+            if ending is Ending.GONE and pull.version == self.history.newest:
+                self.missed(pull.version)
             channel.send(Done(ending, outlet.copied_bytes - copied))
 
         answering: asyncio.Task[None] | None = None

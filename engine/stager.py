@@ -47,7 +47,7 @@ class Stager:
         return follower.wiring
 
     async def stage(self, budget: Callable[[], int]) -> Candidate:
-        expired, backoff = 0, Backoff()
+        expired, backoff = set[Version](), Backoff()
         while True:
             wiring = await self.wired()
             if (target := await self._choose(wiring)) is None:
@@ -55,10 +55,11 @@ class Stager:
                 continue
             transfer = Transfer(target, wiring.links, self._gate, self._drifted)
             ending = Ending.FULL
-            if expired < MAX_EXPIRED:
+            if len(expired - {target}) < MAX_EXPIRED:
                 ending = await self.fetch(transfer, budget())
             had = ending is not Ending.GONE and await self.is_whole(target)
-            expired += not had and self._is_current(wiring)
+            if not had and self._is_current(wiring):
+                expired.add(target)
             self.awaiting = f"{self._peers} to stage version {target.number}"
             streaming = await agreement.confirm(
                 target, self._follower.vote, had=had, streaming=ending is Ending.FULL

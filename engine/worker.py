@@ -49,7 +49,9 @@ class Order:
         """Run a model's own callbacks on the caller's streams."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            for stream in self._streams.values():
+            for device, stream in self._streams.items():
+                # A new thread starts on GPU 0, where switching streams would open a context.
+                torch.cuda.set_device(device)
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 

@@ -136,3 +136,24 @@ def test_dense_updates_are_warned_of_once_with_their_cause(caplog):
             metrics = sync(publisher, subscribers["p"]).metrics()
     assert caplog.text.count("served in fp32") == 1
     assert metrics["sparsesync/density"] > 0.99
+
+
+def test_a_bound_does_not_wait_for_a_version_that_was_rolled_back():
+    trainer = make_weights()
+    with fleet(trainer, {"p": {"staleness": 1}}) as (publisher, subscribers, _):
+        for seed in range(2):
+            step(trainer, seed)
+            sync(publisher, subscribers["p"])
+        assert subscribers["p"].rollback() == 1
+        assert publisher.publish(timeout=TIMEOUT).version == 3
+
+
+def test_flush_releases_a_held_version():
+    trainer = make_weights()
+    with fleet(trainer, {"p": {}}, min_changed=10**9) as (publisher, subscribers, engines):
+        sync(publisher, subscribers["p"])
+        step(trainer, 1)
+        assert publisher.publish().wait(TIMEOUT).held
+        publisher.flush()
+        assert subscribers["p"].update(TIMEOUT) == 2
+    assert_same(engines["p"], trainer)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import sparsesync
+from sparsesync.kernels.host.backend import HostKernels
 from support.syncing import TIMEOUT, assert_same, connected, sync, zeros
 
 OPTIONS = {"dtype": torch.bfloat16, "bucket_size": 1 << 14, "encoding": "compact"}
@@ -172,3 +173,42 @@ def test_peak_memory_is_a_few_percent_of_the_shard_and_one_parameter():
     )
     assert done.returncode == 0, done.stderr
     assert float(done.stdout) < 0.05 * 256 + 4
+
+
+def test_a_write_that_is_undone_during_a_read_is_not_sent(monkeypatch):
+    model = make_model()
+    optimizer, engine = torch.optim.AdamW(trainable(model), 1e-6), zeros(served(model))
+    weight, pack = model[0].weight.data, HostKernels.pack
+
+    def pack_during_a_swap(*args):
+        weight.neg_()
+        try:
+            return pack(*args)
+        finally:
+            weight.neg_()
+
+    monkeypatch.setattr(HostKernels, "pack", pack_during_a_swap)
+    with connected(model, engine, optimizer=optimizer, **OPTIONS) as ends:
+        sync(*ends)
+    assert_same(engine, served(model))
+
+
+def test_offload_between_suspend_and_resume_loses_nothing():
+    model = make_model()
+    optimizer, engine = torch.optim.AdamW(trainable(model), 1e-6), served(model)
+    with connected(model, engine, optimizer=optimizer, history_size=0, **OPTIONS) as ends:
+        publisher, subscriber = ends
+        sync(*ends)
+        train(model, optimizer, 0)
+        update, weight = publisher.publish(), model[0].weight.data
+        publisher.suspend()
+        offloaded = weight.clone()
+        weight.untyped_storage().resize_(0)
+        with pytest.raises(TimeoutError):
+            subscriber.stage(0.3)
+        weight.untyped_storage().resize_(offloaded.nbytes)
+        weight.copy_(offloaded)
+        publisher.resume()
+        assert subscriber.update(TIMEOUT) == 2
+        assert update.wait(TIMEOUT).wire_bytes["engine"] < 1 << 14
+    assert_same(engine, served(model))

@@ -1,5 +1,6 @@
 """Awkward values and tensors, end to end."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -177,3 +178,24 @@ def test_values_that_trade_places_are_noticed_and_repaired(places):
         engine["w"][list(places)] = engine["w"][list(reversed(places))]
         assert sync(publisher, subscriber).changed == 0
         assert_same(engine, trainer)
+
+
+def test_overlapping_views_are_refused_and_interleaved_ones_are_not():
+    memory = torch.zeros(64, 64)
+    with pytest.raises(sparsesync.UsageError, match="a and b"):
+        sparsesync.Subscriber({"a": memory, "b": memory[5:9, ::2]}, "127.0.0.1:1")
+    trainer = {"even": torch.randn(64, 32), "odd": torch.randn(64, 32)}
+    engine = {"even": memory[:, ::2], "odd": memory[:, 1::2]}
+    with connected(trainer, engine) as ends:
+        sync(*ends)
+    assert_same(engine, trainer)
+
+
+def test_a_counter_that_changes_every_step_keeps_older_versions_available():
+    trainer = make_weights() | {"count": torch.tensor(0)}
+    with sparsesync.Publisher(trainer) as publisher:
+        for version in np.arange(1, 4):
+            trainer["count"] += 1
+            publisher.publish(version).wait(TIMEOUT)
+        steps = publisher._rank.capturer.history.steps
+        assert [sum(len(log.positions) for log in s.logs.values()) for s in steps] == [1, 1, 1]
