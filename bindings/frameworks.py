@@ -1,11 +1,10 @@
-"""Checks a training framework's release before anything is imported from it."""
+"""Checks the release of a framework or an engine before anything is imported from it."""
 
 from __future__ import annotations
 
 from importlib import metadata
 
-from sparsesync.bindings.inference.requests import check_release
-from sparsesync.control.errors import UsageError
+from sparsesync.control.errors import UsageError, printable
 
 
 def require(package: str, release: str) -> None:
@@ -17,3 +16,9 @@ def require(package: str, release: str) -> None:
             f"{package} is not installed: pip install 'sparsesync[{package}]'"
         ) from None
     check_release(package, found, release)
+
+
+def check_release(name: str, found: str, supported: str) -> None:
+    """Loaders and hooks change between minor releases."""
+    if found.split(".")[:2] != supported.split("."):
+        raise UsageError(f"sparsesync supports {name} {supported}.x, not {printable(found)}")

@@ -18,14 +18,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from sparsesync.bindings.frameworks import check_release
 from sparsesync.bindings.inference.checkpoints import stored_checkpoint
 from sparsesync.bindings.inference.client import BaseClient, Deadline, EngineError, Server
 from sparsesync.bindings.inference.receiver import Receiver
-from sparsesync.bindings.inference.requests import Request, check_release
+from sparsesync.bindings.inference.requests import Request
 from sparsesync.bindings.placement import Placement
 from sparsesync.control.errors import Error, UsageError
 
-__all__ = ["Client", "register"]
+__all__ = ["Client"]
 
 HANDLER = "sparsesync"
 RELEASE = "1.0"

@@ -75,6 +75,8 @@ class Server(ABC):
         self.policy = policy
         #: This client paused it, and has yet to see that it may go on.
         self.held = False
+        #: It has slept since its last sync, so what it acknowledged before may be gone.
+        self.slept = False
         self._headers = {"Content-Type": "application/json", **headers}
 
     @abstractmethod
@@ -163,6 +165,9 @@ class BaseClient:
         transport: Literal["auto", "ucx", "tcp"] = "auto",
         require: Literal["rdma", "gpudirect"] | None = None,
     ) -> None:
+        if not isinstance(publisher, Publisher):
+            kind = f"{type(publisher).__module__}.{type(publisher).__name__}"
+            raise UsageError(f"publisher must be a sparsesync.Publisher, not {kind}")
         if prefix_cache not in ("flush", "keep"):
             raise UsageError(f'prefix_cache must be "flush" or "keep", not {prefix_cache!r}')
         if in_flight not in self._in_flight:
@@ -185,8 +190,21 @@ class BaseClient:
             frozen=tuple(frozen),
             check_checkpoint=check_checkpoint,
         )
-        deadline = Deadline(timeout)
-        self._everywhere("connect", lambda server: self._connect(server, request, deadline))
+        deadline, reached = Deadline(timeout), list[Server]()
+
+        def connect(server: Server) -> None:
+            server.act(dataclasses.replace(request, name=server.name), deadline)
+            reached.append(server)
+            self._await_joining(server, request.address, deadline)
+
+        try:
+            self._everywhere("connect", connect)
+        except Error:
+            # The caller gets no client to close, and the publisher would go on waiting for them.
+            self._servers = reached
+            if reached:
+                self.close()
+            raise
 
     @property
     def names(self) -> list[str]:
@@ -200,7 +218,8 @@ class BaseClient:
     def sync(self, update: Update, timeout: float | None = None) -> Report:
         """Bring every engine to `update`, each at its own pace, pausing it only for the commit.
 
-        If any fails, the others still finish, and SyncError's `report.failed` says why.
+        If any fails, the others still finish, and SyncError's `report.failed` says why. A version
+        that `min_changed` holds back is not waited for.
         """
         deadline = Deadline(timeout)
         errors = self._each(lambda server: self._sync(server, update, deadline))
@@ -221,6 +240,8 @@ class BaseClient:
 
     def resume(self, timeout: float | None = None) -> None:
         """Call it once the weights have memory again. The next sync repairs their contents."""
+        for server in self._servers:
+            server.slept = True
         self._act("resume", Deadline(timeout))
 
     def close(self, timeout: float | None = 10.0) -> None:
@@ -236,11 +257,10 @@ class BaseClient:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _connect(self, server: Server, request: Request, deadline: Deadline) -> None:
-        server.act(dataclasses.replace(request, name=server.name), deadline)
+    def _await_joining(self, server: Server, address: str, deadline: Deadline) -> None:
         while server.name not in self._publisher.wait_for_subscribers(0):
             if not deadline.left_s:
-                raise DeadlineError(f"it did not join the publisher at {request.address}")
+                raise DeadlineError(f"it did not join the publisher at {address}")
             time.sleep(_POLL_S)
 
     def _sync(self, server: Server, update: Update, deadline: Deadline) -> None:
@@ -252,8 +272,10 @@ class BaseClient:
                 time.sleep(_POLL_S)
             return report
 
-        name = server.name
-        if name not in update.wait(deadline.left_s, quorum=0).committed:
+        name, report = server.name, update.wait(deadline.left_s, quorum=0)
+        if report.held:
+            return
+        if server.slept or name not in report.committed:
             server.act(Request(action="stage", version=update.version), deadline)
             report = heard(lambda r: name in r.staged or name in r.failed, "staged")
             if name not in report.staged:
@@ -270,6 +292,7 @@ class BaseClient:
             if server.held and server.is_whole(deadline):
                 self._release(server, deadline)
             raise
+        server.slept = False
         if server.held:
             self._release(server, deadline)
 

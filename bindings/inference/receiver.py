@@ -53,9 +53,12 @@ class Receiver:
 
     def handle(self, message: object) -> dict[str, Any]:
         """Carry out a request and return the status. Failures go there: this never raises."""
+        background = ""
         try:
             request = Request.from_json(message)
-            if request.action != "status":
+            if request.action == "status":
+                background = self._staging.error if self._staging else ""
+            else:
                 self._last_id, self._last_error = request.id, ""
                 self._carry_out(request)
         except Exception as error:
@@ -64,7 +67,7 @@ class Receiver:
             logger.error("%s", printable(self._last_error), exc_info=not known)
         return {
             "id": self._last_id,
-            "error": self._last_error or (self._staging.error if self._staging else ""),
+            "error": self._last_error or background,
             "ready": self._ready,
             "version": self._subscriber.version if self._subscriber else None,
             "computed": len(self._placement.computed) if self._placement else 0,
@@ -91,7 +94,7 @@ class Receiver:
         elif request.action == "suspend":
             subscriber.suspend()
         else:
-            subscriber.resume()
+            self._resume(subscriber)
 
     def _connect(self, request: Request) -> None:
         """Learning runs the engine's start-up code, so the main thread waits here meanwhile."""
@@ -102,8 +105,9 @@ class Receiver:
             key = catalog, ties, request.frozen
             if self._learned is None or self._learned[0] != key:
                 check = request.check_checkpoint and not self._ever_written
-                self._placement = self._place(request.frozen, check)
-                self._learned = key, self._placement(catalog, ties)
+                placement = self._place(request.frozen, check)
+                self._learned = key, placement(catalog, ties)
+                self._placement = placement
             return self._learned[1]
 
         self._subscriber = Subscriber(
@@ -122,14 +126,23 @@ class Receiver:
             self.close()
             raise
 
+    def _resume(self, subscriber: Subscriber) -> None:
+        before = subscriber.version
+        subscriber.resume()
+        # What was staged for weights that are gone is stale. Unfinished staging restarts itself.
+        if subscriber.version != before and self._staging and self._staging.has_ended:
+            self._stop_staging()
+
     def _stage(self, subscriber: Subscriber, request: Request) -> None:
+        if request.version and _holds(subscriber, request.version):
+            return
         if not (self._staging and self._staging.serves(request)):
             self._stop_staging()
             self._staging = _Staging(subscriber, request, self._device)
 
     def _commit(self, subscriber: Subscriber, request: Request) -> None:
-        if subscriber.version is not None and subscriber.version >= request.version:
-            return  # A repeated request. Versions are of one run, since a trainer connects anew.
+        if _holds(subscriber, request.version):
+            return  # A repeated request.
         deadline_s = time.monotonic() + request.timeout_s
         if self._staging is None:
             raise UsageError("nothing is staged")
@@ -149,6 +162,11 @@ class Receiver:
             staging.stop()
 
 
+def _holds(subscriber: Subscriber, version: int) -> bool:
+    """Versions are of one run, since a trainer that restarts connects anew."""
+    return subscriber.version is not None and subscriber.version >= version
+
+
 class _Staging:
     """Stages one version on a thread of its own, while the engine goes on generating.
 
@@ -165,8 +183,12 @@ class _Staging:
         self._thread.start()
 
     @property
+    def has_ended(self) -> bool:
+        return self._outcome.done()
+
+    @property
     def error(self) -> str:
-        error = self._outcome.exception() if self._outcome.done() else None
+        error = self._outcome.exception() if self.has_ended else None
         return "" if error is None else str(error) or type(error).__name__
 
     def serves(self, request: Request) -> bool:

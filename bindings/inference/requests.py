@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from sparsesync.control.errors import FormatError, UsageError, printable
+from sparsesync.control.errors import FormatError, printable
 
 FORMAT = 1
 ACTIONS = ("connect", "stage", "commit", "suspend", "resume", "status", "close")
@@ -21,7 +21,7 @@ class Request:
     timeout_s: float = 600.0
     #: Echoed in the status, which tells an answer to this request from a stale one.
     id: str = ""
-    #: For stage and commit: the least version that is wanted.
+    #: For stage and commit: the least version that is wanted. To stage, 0 is whichever is next.
     version: int = 0
     # For connect.
     address: str = ""
@@ -62,9 +62,3 @@ _TYPES: dict[str, Any] = {
     "staging_size": int | None,
     "check_checkpoint": bool,
 }
-
-
-def check_release(engine: str, found: str, supported: str) -> None:
-    """Engines change their loaders and hooks between minor releases."""
-    if found.split(".")[:2] != supported.split("."):
-        raise UsageError(f"sparsesync supports {engine} {supported}.x, not {printable(found)}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sparsesync.bindings.vllm.client import Client
 
-__all__ = ["Client", "register"]
+__all__ = ["Client"]
 
 BACKEND = "sparsesync"
 RELEASE = "0.35"

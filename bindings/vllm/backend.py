@@ -14,9 +14,9 @@ import torch.distributed as dist
 import vllm
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
+from sparsesync.bindings.frameworks import check_release
 from sparsesync.bindings.inference.checkpoints import stored_checkpoint
 from sparsesync.bindings.inference.receiver import Receiver
-from sparsesync.bindings.inference.requests import check_release
 from sparsesync.bindings.placement import Placement
 from sparsesync.bindings.vllm import BACKEND, RELEASE
 from sparsesync.control.errors import UsageError

@@ -34,8 +34,8 @@ class Cluster:
         self.restart_trainer()
         return self.servers[0]
 
-    def restart_trainer(self):
-        self.publisher = sparsesync.Publisher(self.trainer, transport="tcp")
+    def restart_trainer(self, **options):
+        self.publisher = sparsesync.Publisher(self.trainer, transport="tcp", **options)
         self._open.append(self.publisher)
 
     def connect(self, **options):
@@ -111,7 +111,7 @@ def test_nothing_pauses_until_the_update_is_staged(cluster, engine):
 
 @both
 @pytest.mark.parametrize("policy", ["flush", "keep", None])
-def test_the_prefix_cache_is_flushed_unless_the_user_keeps_it(cluster, engine, policy):
+def test_l9_the_prefix_cache_is_flushed_unless_the_user_keeps_it(cluster, engine, policy):
     server = cluster.start(engine)
     cluster.connect(**({"prefix_cache": policy} if policy else {}))
     server.cached = True
@@ -257,6 +257,74 @@ def test_weights_lost_in_sleep_are_repaired(cluster, engine):
 
 
 @both
+@pytest.mark.parametrize("lost", [True, False])
+def test_the_same_update_is_synced_again_after_sleep(cluster, engine, lost):
+    server = cluster.start(engine)
+    cluster.connect()
+    cluster.client.sync(update := cluster.step(), TIMEOUT_S)
+    cluster.client.suspend(TIMEOUT_S)
+    if lost:
+        server.model.qkv.zero_()
+    cluster.client.resume(TIMEOUT_S)
+    cluster.client.sync(update, TIMEOUT_S)
+    assert server.holds(cluster.trainer) and not server.paused
+    cluster.sync()
+    assert server.holds(cluster.trainer)
+
+
+def test_sglang_stages_again_what_it_staged_before_losing_its_weights(cluster):
+    server = cluster.start(Sglang)
+    cluster.connect()
+    cluster.sync()
+    update = cluster.step()
+    update.wait(TIMEOUT_S, until="staged")
+    cluster.client.suspend(TIMEOUT_S)
+    server.model.qkv.zero_()
+    cluster.client.resume(TIMEOUT_S)
+    cluster.client.sync(update, TIMEOUT_S)
+    assert server.holds(cluster.trainer) and not server.paused
+
+
+def test_staging_that_failed_does_not_fail_later_requests(cluster):
+    server = cluster.start(Vllm)
+    cluster.connect()
+    server.backend.answer(Request(action="stage", version=1, timeout_s=0).to_json())
+    with pytest.raises(sparsesync.DeadlineError):
+        server.backend._receiver._staging.result(TIMEOUT_S)
+    cluster.client.suspend(TIMEOUT_S)
+    cluster.client.resume(TIMEOUT_S)
+    cluster.sync()
+    assert server.holds(cluster.trainer)
+
+
+@both
+def test_a_version_that_is_held_back_is_not_waited_for(cluster, engine):
+    server = cluster.start(engine)
+    cluster.restart_trainer(min_changed=10)
+    cluster.connect()
+    cluster.sync()
+    server.calls.clear()
+    cluster.trainer["out"][0, 0] += 1
+    update = cluster.publisher.publish()
+    assert cluster.client.sync(update, 5).held and not server.calls
+    cluster.publisher.flush()
+    assert cluster.client.sync(update, TIMEOUT_S).committed == [server.name]
+    assert server.holds(cluster.trainer)
+
+
+@both
+def test_a_connect_that_fails_leaves_no_engine_joined(cluster, engine):
+    dead = cluster.start(engine, count=2)
+    dead.stop_listening()
+    with pytest.raises(sparsesync.TransportError, match=dead.name):
+        cluster.connect()
+    alive = cluster.servers[1]
+    receiver = alive.backend._receiver if engine is Vllm else alive.context.state["sparsesync"]
+    assert "not connected" in receiver.handle(Request(action="suspend").to_json())["error"]
+    assert not alive.paused
+
+
+@both
 def test_a_refusal_reaches_the_trainer_with_its_names(cluster, engine):
     server = cluster.start(engine)
     del cluster.trainer["out"]
@@ -314,6 +382,7 @@ def test_a_vllm_worker_never_raises(cluster, message, error):
 @pytest.mark.parametrize(
     "options",
     [
+        {"publisher": "127.0.0.1:1"},
         {"urls": []},
         {"urls": "127.0.0.1:1"},
         {"urls": "http://127.0.0.1:port"},
@@ -327,7 +396,7 @@ def test_a_vllm_worker_never_raises(cluster, message, error):
 def test_bad_options_are_refused_before_any_call(cluster, options):
     server = cluster.start(Sglang)
     with pytest.raises(sparsesync.UsageError):
-        sglang.Client(cluster.publisher, **{"urls": server.url} | options)
+        sglang.Client(**{"publisher": cluster.publisher, "urls": server.url} | options)
     assert not server.calls
 
 
