@@ -62,7 +62,7 @@ class Gate:
 
         def job() -> T:
             if order is not self._followed or not self._pinned:
-                self._followed = order
+                self._followed, self._pinned = order, False
                 order.apply(self.tools)
                 if self.live:
                     self.live.pin()

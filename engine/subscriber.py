@@ -62,7 +62,10 @@ class SubscriberRank:
                 if staged.transfer and staged.transfer.order not in (None, order):
                     # The weights were the engine's again between the calls. This is outside the
                     # deadline, or a caller that polls could be cut short here every time.
-                    await self._audit()
+                    async with self._writing:
+                        if self._gate.suspended:
+                            continue
+                        await self._audit()
                 if staged is self._staged:
                     return staged
 
@@ -128,7 +131,11 @@ class SubscriberRank:
             if self._gate.suspended:
                 self._gate.suspended = False
                 self.follower.changed.notify()
-                await self._audit()
+                try:
+                    await self._audit()
+                except Exception:
+                    self._gate.suspended = True  # The check is still owed.
+                    raise
 
     async def close(self) -> None:
         await self._restart()
@@ -163,9 +170,8 @@ class SubscriberRank:
         staged = await self._stager.stage(self._budget)
         assert staged.transfer
         # A new run's tracks know nothing of the version held, so ask the old run's.
-        unchecked = self._member.held and staged.transfer.tracks != self._tracks
-        if unchecked and not await self._gate.run(lambda: audit(self._tracks, self._gate.tools)):
-            self._drifted()
+        if self._member.held and staged.transfer.tracks != self._tracks:
+            await self._inspect(self._tracks, restart=False)
         return staged
 
     async def _apply(self, staged: Candidate, transfer: Transfer, timeout_s: float | None) -> None:
@@ -192,6 +198,7 @@ class SubscriberRank:
     async def _step_back(self, timeout_s: float) -> int:
         assert self._undo and self._member.held
         (switch, previous), rejected = self._undo, self._member.held
+        switch.is_doubted = True
         try:
             await self._switch(switch, previous, timeout_s)
             self._undo = None
@@ -240,11 +247,21 @@ class SubscriberRank:
 
     async def _audit(self) -> bool:
         """Read all of the weights, and say whether they are the version held."""
-        tracks = list(dict.fromkeys([*self._tracks, *self._wired_tracks()]))
-        if tracks and not await self._gate.run(lambda: audit(tracks, self._gate.tools)):
-            self._drifted()
-            await self._forget()
+        if tracks := list(dict.fromkeys([*self._tracks, *self._wired_tracks()])):
+            await self._inspect(tracks, restart=True)
         return self._member.held is not None
+
+    async def _inspect(self, tracks: list[Track], *, restart: bool) -> None:
+        """An audit corrects the marks, so no later one would find the same drift. Its verdict
+        therefore counts even if the call has been cancelled meanwhile."""
+        verdicts: list[bool] = []
+        try:
+            await self._gate.run(lambda: verdicts.append(audit(tracks, self._gate.tools)))
+        finally:
+            if not all(verdicts):
+                self._drifted()
+                if restart:
+                    await self._forget()
 
     def _drifted(self) -> None:
         if held := self._member.held:
@@ -271,8 +288,8 @@ class SubscriberRank:
         )
 
     async def _restart(self) -> None:
-        await self._stop_staging()
         self._unstage()
+        await self._stop_staging()
 
     async def _stop_staging(self) -> None:
         task, self._staging = self._staging, None

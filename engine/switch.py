@@ -30,6 +30,8 @@ class Switch:
         self._thorough = thorough
         #: False once the weights are at neither end.
         self.sound = True
+        #: Check all of the weights at the other end. What a dense change displaced never was.
+        self.is_doubted = False
 
     async def flip(self, *, undoing: bool = False) -> None:
         """Go to the other end. If this raises, the weights are as they were, or not `sound`."""
@@ -43,7 +45,7 @@ class Switch:
                 if not expected:
                     raise CommitError("the weights were written to behind the library's back")
                 if not undoing:
-                    check_ties(self._marks, self._gate)
+                    self._check()
                 refresh(self._gate, self._names)
             except Exception:
                 restored = self._exchange()
@@ -54,6 +56,12 @@ class Switch:
         for track, marks in self._marks.items():
             assert track.marks
             self._marks[track], track.marks = track.marks, marks
+
+    def _check(self) -> None:
+        for track, expected in self._marks.items() if self.is_doubted else ():
+            if (track.digests(self._gate.tools) != expected.digests).any():
+                raise CommitError("what was kept of it had been written to before the commit")
+        check_ties(self._marks, self._gate)
 
     def _names(self) -> set[str]:
         return all_names(self._marks) if self._thorough else touched(self._changes)

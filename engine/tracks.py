@@ -86,9 +86,7 @@ def lay_tracks(
 
 def audit(tracks: Iterable[Track], tools: Toolbox) -> bool:
     """Read all of the weights, correct the marks, and say whether they were right."""
-    drifted = [
-        track.marks.correct(np.arange(len(track.region)), track.digests(tools))
-        for track in tracks
-        if track.marks
-    ]
+    # All are read before any is corrected, so that an error in reading hides no drift.
+    found = [(track.marks, track.digests(tools)) for track in tracks if track.marks]
+    drifted = [marks.correct(np.arange(len(digests)), digests) for marks, digests in found]
     return not any(drifted)

@@ -1,9 +1,13 @@
 """rollback(), verify(), suspend() and stale updates."""
 
+import asyncio
+import threading
+
 import pytest
 import torch
 
 import sparsesync
+from sparsesync.engine.tracks import Track
 from support.actors import Rows
 from support.syncing import TIMEOUT, assert_same, clone, connected, make_weights, step, sync, zeros
 
@@ -182,3 +186,73 @@ def test_a_failure_in_staging_reaches_the_publisher(pair):
     with pytest.raises(sparsesync.SyncError) as missed:
         update.wait(TIMEOUT)
     assert "changed their name" in missed.value.report.failed["engine"]
+
+
+@pytest.mark.parametrize("call", ["verify", "resume"])
+async def test_a_check_that_is_cancelled_does_not_forget_the_drift_that_it_found(monkeypatch, call):
+    trainer = make_weights(rows=64)
+    engine, digests = zeros(trainer), Track.digests
+    reading, cancelled = threading.Event(), threading.Event()
+
+    def slow(*args):
+        reading.set()
+        cancelled.wait(TIMEOUT)
+        return digests(*args)
+
+    async with (
+        sparsesync.aio.Publisher(trainer, transport="tcp", bucket_size=1 << 14) as publisher,
+        sparsesync.aio.Subscriber(engine, publisher.address, transport="tcp") as subscriber,
+    ):
+        await publisher.publish()
+        await subscriber.update(TIMEOUT)
+        step({"embed": trainer["embed"]}, 1)
+        await publisher.publish()
+        staged = await subscriber.stage(TIMEOUT)
+        if call == "resume":
+            await subscriber.suspend()
+        engine["down"].zero_()
+        monkeypatch.setattr(Track, "digests", slow)
+        checking = asyncio.create_task(getattr(subscriber, call)())
+        await asyncio.to_thread(reading.wait, TIMEOUT)
+        checking.cancel()
+        await asyncio.sleep(0)
+        await subscriber._runtime.call(lambda: asyncio.sleep(0)).awaited()
+        cancelled.set()
+        with pytest.raises(asyncio.CancelledError):
+            await checking
+        assert subscriber.version is None
+        await subscriber.resume()
+        with pytest.raises(sparsesync.StaleError):
+            await staged.commit()
+        assert await subscriber.update(TIMEOUT) == 2
+        assert_same(engine, trainer)
+
+
+def test_a_resume_that_fails_leaves_the_check_to_the_next(pair):
+    trainer, engine, _, subscriber = pair
+    subscriber.suspend()
+    engine["up"].untyped_storage().resize_(0)
+    with pytest.raises(sparsesync.UsageError, match="freed"):
+        subscriber.resume()
+    engine["up"] = torch.zeros_like(trainer["up"])
+    subscriber.resume()
+    assert subscriber.version is None
+    assert subscriber.update(TIMEOUT) == 1
+    assert_same(engine, trainer)
+
+
+def test_rollback_refuses_old_values_that_were_overwritten_before_the_commit():
+    """A dense commit makes the weights right whatever it displaces, but keeps that as its undo."""
+    trainer = make_weights(rows=64)
+    engine = zeros(trainer)
+    with connected(trainer, engine, encoding="dense") as (publisher, subscriber):
+        sync(publisher, subscriber)
+        step(trainer, 1, 0.9)
+        publisher.publish()
+        staged = subscriber.stage(TIMEOUT)
+        engine["embed"].zero_()
+        assert staged.commit() == 2 and subscriber.verify()
+        with pytest.raises(sparsesync.CommitError, match=r"was kept.*still at version 2"):
+            subscriber.rollback()
+        assert subscriber.verify()
+        assert_same(engine, trainer)
