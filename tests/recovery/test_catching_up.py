@@ -24,6 +24,8 @@ from support.syncing import (
 )
 
 BUCKET = 1 << 14
+#: On a busy machine the link looks slow, and whole segments would be compressed.
+UNCOMPRESSED = {"bucket_size": BUCKET, "profile": {"default": {"compress": False}}}
 
 
 @pytest.mark.parametrize("cut_off", [False, True], ids=["late", "reconnected"])
@@ -55,7 +57,7 @@ def test_four_missed_versions_arrive_as_one_smaller_delta(cut_off):
 def test_beyond_the_history_only_the_segments_that_differ_travel():
     trainer = make_weights()
     engine = zeros(trainer)
-    with connected(trainer, engine, bucket_size=BUCKET, history_size=0) as (publisher, subscriber):
+    with connected(trainer, engine, history_size=0, **UNCOMPRESSED) as (publisher, subscriber):
         sync(publisher, subscriber)
         for seed in range(5):
             step({"embed": trainer["embed"][:8]}, seed)
@@ -69,7 +71,7 @@ def test_beyond_the_history_only_the_segments_that_differ_travel():
 def test_one_flipped_bit_costs_one_segment():
     trainer = make_weights()
     engine = zeros(trainer)
-    with connected(trainer, engine, bucket_size=BUCKET) as (publisher, subscriber):
+    with connected(trainer, engine, **UNCOMPRESSED) as (publisher, subscriber):
         sync(publisher, subscriber)
         engine["up"].view(torch.int16)[5, 5] ^= 1
         assert BUCKET <= sync(publisher, subscriber).wire_bytes["engine"] < 2 * BUCKET
@@ -157,3 +159,19 @@ def test_damaged_buckets_are_fetched_again_and_never_written(start, staging_size
     assert engine.holding() == held if staging_size is None else engine.holding()[1] is None
     engine.damage(0.0)
     assert engine.update() == truth
+
+
+def test_a_join_goes_on_when_its_version_ages_and_no_newer_one_comes():
+    trainer = torch.nn.Linear(256, 256)
+    optimizer = torch.optim.SGD(trainer.parameters(), lr=0.1)
+    published = clone(trainer.state_dict())
+    engine = zeros(published)
+    options = {"staging_size": 0, "bucket_size": BUCKET, "history_size": 1 << 20}
+    with connected(trainer, engine, optimizer=optimizer, **options) as (publisher, subscriber):
+        publisher.publish()
+        trainer(torch.ones(256)).sum().backward()
+        optimizer.step()
+        history = publisher._rank._source.history
+        assert history.is_ageing(history.tick_of(1))
+        assert subscriber.stage(TIMEOUT).commit(TIMEOUT) == 1
+        assert_same(engine, published)
