@@ -176,7 +176,8 @@ class Coordinator:
     def _report(self, group: _Group) -> Sends:
         standing = self._standing(group)
         status = standing.status
-        gist = status.linked, status.staged, status.committed, status.failed, status.reason
+        versions = status.staged, status.committed, status.failed
+        gist = status.linked, versions, status.reason, status.route
         # A group that is gone is always reported, so that publishers can forget it.
         if gist == group.told and group.peers:
             return []

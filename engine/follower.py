@@ -150,8 +150,13 @@ class Follower:
         else:
             if self.member.announce.run == run.run:
                 self.wiring = Wiring(run.run, links)
-                self.member.link(", ".join(sorted({link.route for link in links})))
+                self._linked()
         self.tell()
+
+    def _linked(self) -> None:
+        if self.wiring and self.wiring.run == self.member.announce.run:
+            self.member.link(", ".join(sorted({link.route for link in self.wiring.links})))
+            self.tell()
 
     async def _plan(self, run: Run) -> list[Link]:
         def parse() -> Description:
@@ -178,7 +183,7 @@ class Follower:
         boxes, tracks = await gate.worker.run(lambda: lay_tracks(description, live, names))
         join = self.join
         request = Open(run.run, join.name, join.pool, boxes, tuple(self._transports), DEPTH)
-        shared = self.network, self._transports, self._pool
+        shared = self.network, self._transports, self._pool, self._linked
         return [
             Link(run.addresses[rank] or self.address, request, own, *shared)
             for rank, own in tracks.items()

@@ -80,6 +80,8 @@ class Link:
     network: Network
     transports: dict[str, Transport]
     pool: ReceivePool
+    #: Called each time that the link has opened, perhaps on another route.
+    opened: Callable[[], None] = lambda: None
     route: str = ""
     is_pulling: bool = False
     _channel: Channel | None = None
@@ -105,6 +107,7 @@ class Link:
                 self._has_fallen_back = False
                 raise TransportError(f"UCX failed, and {error}") from None
             raise
+        self.opened()
 
     async def pull(self, pull: Pull, absorb: Absorb, traffic: Traffic) -> Ending:
         """Bucket k arrives while bucket k-1 is absorbed. Any failure closes the link."""

@@ -63,6 +63,19 @@ def test_status_shows_each_subscriber_of_a_publisher():
     ]
 
 
+def test_status_follows_a_link_that_reopens_on_another_transport():
+    trainer = make_weights(rows=16)
+    with connected(trainer, zeros(trainer), "auto") as (publisher, subscriber):
+        assert sync(publisher, subscriber).transports["engine"].startswith("ucx")
+        publisher.configure(transport="tcp")
+        step(trainer, 1)
+        assert sync(publisher, subscriber).transports["engine"] == "tcp"
+        state = publisher.status()["engine"]
+        assert (state.transport, state.error) == ("tcp", "")
+        (engine,) = command.invoke_json("status", publisher.address)["subscribers"]
+        assert engine["transport"] == "tcp"
+
+
 def test_a_lone_coordinator_with_tls_and_a_token(tmp_path):
     tls, reader = make_tls(tmp_path), sparsesync.read_only_token(TOKEN)
     (tmp_path / "reader").write_text(reader + "\n")
