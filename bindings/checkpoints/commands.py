@@ -17,15 +17,13 @@ REPORT_VERSION = 1
 MAX_CAUSES = 3
 
 _CHECKPOINT = "A safetensors file, a torch state dict, or a folder of either."
-Encoding = Annotated[str, typer.Option(help="auto, compact, plain or dense.")]
-Run = Annotated[str | None, typer.Option(help="One of a store's runs. Default: the newest.")]
 
 
 def diff(
     old: Annotated[Path, typer.Argument(help=_CHECKPOINT)],
     new: Annotated[Path, typer.Argument(help="The same; it may be sharded differently.")],
     out: Annotated[Path, typer.Option("--output", "-o", help="The delta to write.")],
-    encoding: Encoding = "auto",
+    encoding: Annotated[str, typer.Option(help="auto, compact, plain or dense.")] = "auto",
 ) -> None:
     """Write the delta that turns one checkpoint into another, bit for bit."""
     from sparsesync.bindings.checkpoints import deltas, display
@@ -52,7 +50,9 @@ def apply(
 
 
 def checkout(
-    store: Annotated[str, typer.Argument(help="A store's folder or URL.")],
+    store: Annotated[
+        str, typer.Argument(help="A store's folder or URL, or that of one of its runs.")
+    ],
     version: Annotated[str, typer.Argument(help='A number, or "latest".')],
     out: Annotated[
         Path, typer.Option("--output", "-o", help="A .safetensors or .pt file, or a folder.")
@@ -60,13 +60,12 @@ def checkout(
     like: Annotated[
         Path | None, typer.Option(help="A model folder to copy the config and tokenizer from.")
     ] = None,
-    run: Run = None,
 ) -> None:
     """Rebuild a version in a store as a checkpoint."""
     from sparsesync.bindings.checkpoints import stores
 
     with _one_line():
-        number = stores.checkout(store, version, run, out, like)
+        number = stores.checkout(store, version, out, like)
     typer.echo(printable(f"wrote version {number} to {out}"))
 
 
@@ -76,8 +75,6 @@ def inspect(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
-    encoding: Encoding = "auto",
-    run: Run = None,
 ) -> None:
     """Show how sparse an update is: density by layer and tensor, and bytes against dense."""
     from sparsesync.bindings.checkpoints import deltas, display, stores
@@ -86,11 +83,11 @@ def inspect(
         if plot:
             display.check_plot(plot)
         if new:
-            kind, facts = "pair", deltas.Comparison(Path(what), new, encoding).measure()
+            kind, facts = "pair", deltas.Comparison(Path(what), new, "auto").measure()
         elif _is_checkpoint(Path(what)):
             raise UsageError(f"{what} is one checkpoint: give two, a delta, or a store")
         elif "://" in what or os.path.isdir(what):
-            kind, facts = "store", stores.describe(what, run)
+            kind, facts = "store", stores.describe(what)
         else:
             kind, facts = "delta", deltas.describe(Path(what))
         if plot:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +11,8 @@ import torch
 
 from sparsesync.bindings.checkpoints import safetensors_file, torch_file
 from sparsesync.bindings.checkpoints.mapped import Mapped
-from sparsesync.control.errors import FormatError, UsageError, printable
+from sparsesync.control.errors import FormatError, UsageError
 from sparsesync.engine.delta_file import MAGIC
-
-logger = logging.getLogger("sparsesync")
 
 TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 MAX_INDEX_BYTES = 1 << 28
@@ -69,34 +66,37 @@ class Checkpoint:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     if path.is_dir():
-        folder, paths = path, _weights_in(path)
+        folder = model_folder(path)
+        paths = _weights_in(folder)
     elif path.name.endswith(".index.json"):
         folder, paths = path.parent, [path]
     else:
         _check_present(path, "does not exist")
-        return Checkpoint([_part(path)])
+        return Checkpoint([Part.read(Mapped(path))])
     index, listed = None, {}
     if paths[0].name.endswith(".index.json"):
         index, listed = paths[0], _weight_map(paths[0])
         paths = [folder / name for name in sorted(set(listed.values()))]
     for shard in paths:
         _check_present(shard, "is missing: this shard is a part of the checkpoint")
-    checkpoint, homes = Checkpoint(list(map(_part, paths)), folder, index), dict[str, Path]()
-    for part in checkpoint.parts:
+    parts, homes = [Part.read(Mapped(shard)) for shard in paths], dict[str, Path]()
+    for part in parts:
         for name in part.tensors:
             if homes.setdefault(name, part.file.path) != part.file.path:
                 raise FormatError(f"{name} is in both {homes[name]} and {part.file.path}")
     for name, shard_name in listed.items():
         if name not in homes:
             raise FormatError(f"{folder / shard_name} lacks {name}, which the index puts there")
-    return checkpoint
+    return Checkpoint(parts, folder, index)
 
 
-def _part(path: Path) -> Part:
-    part = Part.read(Mapped(path))
-    if part.nest is not None and part.file.memory[:2] != b"PK":
-        logger.warning("%s is in torch's old format, so it is loaded whole", printable(str(path)))
-    return part
+def model_folder(folder: Path) -> Path:
+    """The folder itself or, of one model's folder in a hub cache, its current snapshot."""
+    main = folder / "refs" / "main"
+    if not (main.is_file() and (folder / "snapshots").is_dir()):
+        return folder
+    with open(main, errors="replace") as file:
+        return folder / "snapshots" / re.sub(r"\W", "", file.read(64))
 
 
 def _check_present(path: Path, absent: str) -> None:
@@ -123,11 +123,6 @@ def _weights_in(folder: Path) -> list[Path]:
             raise UsageError(f"{folder} has several checkpoints; name one: {', '.join(found[:4])}")
         if found:
             return [folder / found[0]]
-    if (main := folder / "refs" / "main").is_file():
-        # The folder of one model in a hub cache.
-        with open(main, errors="replace") as file:
-            revision = file.read(64).strip()
-        raise UsageError(f"{folder} is a hub cache: use {folder / 'snapshots' / revision}")
     raise UsageError(f"{folder} has no weights: no .safetensors, .bin or .pt file")
 
 

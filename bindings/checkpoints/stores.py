@@ -14,7 +14,7 @@ import torch
 from sparsesync.bindings.checkpoints import writing
 from sparsesync.bindings.checkpoints.census import Census, Facts, changes_of
 from sparsesync.bindings.checkpoints.progress import progress
-from sparsesync.bindings.checkpoints.reading import Checkpoint
+from sparsesync.bindings.checkpoints.reading import Checkpoint, model_folder
 from sparsesync.control.errors import FormatError, UsageError
 from sparsesync.control.messages import NONE
 from sparsesync.control.tasks import stop
@@ -29,14 +29,14 @@ from sparsesync.engine.worker import Toolbox
 from sparsesync.kernels.views import Ints, Views, boxes_at, segmented
 
 
-def checkout(url: str, wanted: str, run: str | None, out: Path, like: Path | None) -> int:
+def checkout(url: str, wanted: str, out: Path, like: Path | None) -> int:
     """Returns the version that was written."""
     if wanted != "latest" and not (wanted.isascii() and wanted.isdigit() and len(wanted) < 20):
         raise UsageError(f'VERSION is a number or "latest", not {wanted!r}')
     is_folder = not writing.is_file_name(out)
     if like and not (is_folder and like.is_dir()):
         raise UsageError("--like copies a config and a tokenizer from one folder to another")
-    archive = _runs(url, run)[0]
+    archive = _runs(url)[0]
     version = archive.newest if wanted == "latest" else int(wanted)
     archive.digests(version, np.zeros(0, np.int64))  # Raises, before any file is made.
     geometry = archive.sample().geometry
@@ -51,17 +51,17 @@ def checkout(url: str, wanted: str, run: str | None, out: Path, like: Path | Non
         nest = () if writing.is_torch_name(out) else None
         result = Checkpoint([writing.blank_file(path, outlines, ties, nest)])
         if like:
-            writing.copy_companions(like, draft)
+            writing.copy_companions(model_folder(like), draft)
         with progress("rebuilding", catalog.totals()[1]) as advance:
             asyncio.run(_rebuild(archive, version, geometry, result, advance))
         writing.finish(result)
     return version
 
 
-def describe(url: str, run: str | None) -> Facts:
+def describe(url: str) -> Facts:
     """Every run's packs, and the tensors of the newest delta."""
     runs, newest = [], None
-    for archive in reversed(_runs(url, run)):
+    for archive in reversed(_runs(url)):
         sizes = dict[str, int]()
         for path, size in archive.objects.sizes("").items():
             token = path.split("/")[1] if path.startswith("data/") else path.rpartition(".")[2]
@@ -81,17 +81,13 @@ def describe(url: str, run: str | None) -> Facts:
     return {"runs": runs, "newest_delta": newest}
 
 
-def _runs(url: str, run: str | None) -> list[Archive]:
+def _runs(url: str) -> list[Archive]:
     """Newest first."""
     objects = Objects(url)
     found = list(archives(objects))
     if not found:
         raise UsageError(f"{objects.url} is not a store, or has no version yet")
-    if run is None:
-        return found
-    if chosen := [archive for archive in found if archive.objects.url.rstrip("/").endswith(run)]:
-        return chosen[:1]
-    raise UsageError(f"{objects.url} has no run {run}: `sparsesync inspect` lists them")
+    return found
 
 
 def _row(name: Name, pack: Pack | None, nbytes: int) -> Facts:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import errno
+import logging
+import os
 import re
 import struct
 import warnings
@@ -13,7 +16,9 @@ from pathlib import Path
 import torch
 
 from sparsesync.bindings.checkpoints.mapped import Mapped
-from sparsesync.control.errors import FormatError
+from sparsesync.control.errors import FormatError, UsageError, printable
+
+logger = logging.getLogger("sparsesync")
 
 #: Keys under which training scripts and frameworks nest the weights, in order of preference.
 NESTS = ("state_dict", "model_state_dict", "model", "module", "weights", "net")
@@ -31,12 +36,10 @@ def recognises(file: Mapped) -> bool:
 
 def read(file: Mapped) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
     """The tensors, and the keys that they were nested under."""
-    path, is_zip = file.path, file.memory[:4] == _ZIP
-    if is_zip and not zipfile.is_zipfile(path):
-        raise FormatError(f"{path} is cut off: its archive has no directory at the end")
+    path, extents = file.path, _extents(file)
     try:
         with warnings.catch_warnings(action="ignore"):
-            loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+            loaded = _load(path, mmap=bool(extents))
     except Exception as error:  # It raises many kinds, with advice that does not apply here.
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             text = f"holds a pickled {found[1]}, and only tensors are loaded: save a state dict"
@@ -44,7 +47,11 @@ def read(file: Mapped) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
             text = "is damaged or cut off, or is not a state dict that torch can load safely"
         raise FormatError(f"{path} {text}") from None
     tensors, nest = _state_dict(path, loaded)
-    return (_remapped(file, tensors) if is_zip else tensors), nest
+    if not extents:
+        name = printable(str(path))
+        logger.warning("%s is compressed or in torch's old format, so it is loaded whole", name)
+        return tensors, nest
+    return _remapped(file, tensors, extents), nest
 
 
 def create(
@@ -67,8 +74,7 @@ def seal(file: Mapped) -> None:
     with zipfile.ZipFile(file.path) as archive:
         entries, central = archive.infolist(), archive.start_dir
     for entry in entries:
-        local = entry.header_offset
-        start = local + _LOCAL.size + sum(_LOCAL.unpack_from(memory, local))
+        start = _start(file, entry)
         end, crc = start + entry.compress_size, 0
         for offset in range(start, end, _CHUNK_BYTES):
             crc = zlib.crc32(memory[offset : min(offset + _CHUNK_BYTES, end)], crc)
@@ -76,10 +82,40 @@ def seal(file: Mapped) -> None:
         if entry.flag_bits & _DESCRIBED_AFTER:
             place = end + len(_DESCRIPTOR) * (memory[end : end + 4] == _DESCRIPTOR)
         else:
-            place = local + 14
+            place = entry.header_offset + 14
         for offset in (place, central + 16):
             struct.pack_into("<I", memory, offset, crc)
         central += _CENTRAL.size + sum(_CENTRAL.unpack_from(memory, central))
+
+
+def _start(file: Mapped, entry: zipfile.ZipInfo) -> int:
+    lengths: tuple[int, int] = _LOCAL.unpack_from(file.memory, entry.header_offset)
+    file.shed()
+    return entry.header_offset + _LOCAL.size + sum(lengths)
+
+
+def _extents(file: Mapped) -> set[tuple[int, int]]:
+    """Where each entry starts, and its size. None are given for a file that cannot be mapped."""
+    if file.memory[:4] != _ZIP:
+        return set()
+    try:
+        with zipfile.ZipFile(file.path) as archive:
+            entries = archive.infolist()
+        extents = {(_start(file, entry), entry.compress_size) for entry in entries}
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
+        raise FormatError(f"{file.path} is cut off: its archive has no sound directory") from None
+    # torch would map compressed bytes as if they were the values.
+    return set() if any(entry.compress_type for entry in entries) else extents
+
+
+def _load(path: Path, *, mmap: bool) -> object:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except RuntimeError as error:
+        if not mmap or os.strerror(errno.ENOMEM) not in str(error):
+            raise
+    # torch's mapping is private and writable, which Linux refuses for a file larger than memory.
+    return torch.load(path, map_location="meta", weights_only=True)
 
 
 def _state_dict(path: Path, loaded: object) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
@@ -101,7 +137,9 @@ def _state_dict(path: Path, loaded: object) -> tuple[dict[str, torch.Tensor], tu
     raise FormatError(f"{path} has no state dict, at its top or under {', '.join(NESTS)}")
 
 
-def _remapped(file: Mapped, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _remapped(
+    file: Mapped, tensors: dict[str, torch.Tensor], extents: set[tuple[int, int]]
+) -> dict[str, torch.Tensor]:
     """The same tensors in our own mapping, whose pages can be shed; torch's is private to it."""
     with open("/proc/self/maps", "rb") as maps:
         rows = [line.split(maxsplit=5) for line in maps]
@@ -112,6 +150,18 @@ def _remapped(file: Mapped, tensors: dict[str, torch.Tensor]) -> dict[str, torch
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
         if not is_plain or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
             continue
+        if not tensor.numel():
+            moved[name] = file.tensor(0, tensor.dtype, tensor.shape)
+        elif tensor.is_meta:
+            storage = tensor.untyped_storage()
+            place = getattr(storage, "_checkpoint_offset", -1)
+            if (place, storage.nbytes()) not in extents:
+                raise UsageError(
+                    f"cannot find the values of {name} in {file.path}: they were not saved, or "
+                    "the file is larger than memory and needs a newer torch"
+                )
+            place += int(tensor.storage_offset()) * tensor.itemsize
+            moved[name] = file.tensor(place, tensor.dtype, tensor.shape, tensor.stride())
         for i, (start, end, offset) in enumerate(ranges):
             if start <= (address := tensor.data_ptr()) < end:
                 place = offset + address - start

@@ -4,6 +4,7 @@ import argparse
 import errno
 import json
 import os
+import signal
 import struct
 import subprocess
 import sys
@@ -13,8 +14,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 import sparsesync
+from sparsesync.__main__ import app
 from sparsesync.bindings.checkpoints import progress, writing
 from support.command import invoke, invoke_json, run
 from support.stores import fill, manifests, parts
@@ -74,6 +77,15 @@ def save_views(weights, path):
     torch.save(views, path)
 
 
+def save_compressed(weights, path):
+    torch.save(weights, path)
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in entries.items():
+            archive.writestr(name, data)
+
+
 def nested(weights):
     return {"epoch": 3, "optimizer": {"state": {0: torch.ones(2)}}, "state_dict": weights}
 
@@ -85,6 +97,7 @@ SAVERS = {
     "views.pth": save_views,
     "nested.ckpt": lambda weights, path: torch.save(nested(weights), path),
     "legacy.bin": lambda w, path: torch.save(w, path, _use_new_zipfile_serialization=False),
+    "compressed.pt": save_compressed,
     "shards": lambda weights, path: save_shards(weights, path, 3),
     "unindexed": lambda weights, path: save_shards(weights, path, 2, index=False),
     "torch shards": lambda weights, path: save_shards(weights, path, 2, ".bin"),
@@ -110,6 +123,8 @@ def tree():
 @pytest.mark.parametrize("kind", SAVERS)
 def test_every_kind_of_checkpoint_gives_the_librarys_delta_and_comes_back(kind):
     old, new = mixed_pair()
+    if kind == "legacy.bin":  # torch cannot read float8 back from its old format.
+        del old["scale"], new["scale"]
     SAVERS[kind](old, kind)
     save_shards(new, "new", 4)
     before = tree()
@@ -145,12 +160,27 @@ def test_ties_in_a_torch_file(stays_tied):
     assert (out["head"].data_ptr() == out["layers.2.embed"].data_ptr()) == stays_tied
 
 
+def test_a_torch_file_that_is_larger_than_memory(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError(f"unable to mmap 99 bytes from file: {os.strerror(errno.ENOMEM)} (12)")
+
+    old, new = (w | {"head": w["layers.2.embed"]} for w in mixed_pair())
+    save_views(old, "old.pt")
+    torch.save(new, "new.pt")
+    monkeypatch.setattr(torch.UntypedStorage, "from_file", refuse)
+    invoke("diff", "old.pt", "new.pt", "-o", "d")
+    invoke("apply", "old.pt", "d", "-o", "out.pt")
+    assert_same(load("out.pt"), new)
+
+
 def test_a_hub_cache_and_a_trainers_folder_give_a_model_that_transformers_loads():
     model = tiny("llama", tie_word_embeddings=True).bfloat16()
     model.save_pretrained("old", max_shard_size="2KB")
     Path("old/tokenizer.json").write_text('{"a": "tokenizer"}')
     Path("cache/snapshots/abc").mkdir(parents=True)
     Path("cache/blobs").mkdir()
+    Path("cache/refs").mkdir()
+    Path("cache/refs/main").write_text("abc\n")
     for i, path in enumerate(sorted(Path("old").iterdir())):
         path.rename(f"cache/blobs/{i}")
         Path("cache/snapshots/abc", path.name).symlink_to(f"../../blobs/{i}")
@@ -163,7 +193,7 @@ def test_a_hub_cache_and_a_trainers_folder_give_a_model_that_transformers_loads(
         torch.save(argparse.Namespace(), f"new/{name}")
 
     invoke("diff", "cache/snapshots/abc", "new", "-o", "d")
-    invoke("apply", "cache/snapshots/abc", "d", "-o", "out")
+    invoke("apply", "cache", "d", "-o", "out")
     loaded = type(model).from_pretrained("out", dtype=torch.bfloat16)
     assert_same(loaded.state_dict(), model.state_dict())
     assert set(os.listdir("out")) == set(os.listdir("cache/snapshots/abc")) - {"optimizer.pt"}
@@ -173,7 +203,7 @@ def test_a_hub_cache_and_a_trainers_folder_give_a_model_that_transformers_loads(
     assert_same(loaded.state_dict(), model.state_dict())
 
     history = fill("store", model.state_dict(), 2)
-    invoke("checkout", "store", 1, "-o", "one", "--like", "cache/snapshots/abc")
+    invoke("checkout", "store", 1, "-o", "one", "--like", "cache")
     assert_same(type(model).from_pretrained("one", dtype=torch.bfloat16).state_dict(), history[1])
     assert Path("one/tokenizer.json").read_text() == '{"a": "tokenizer"}'
 
@@ -206,6 +236,7 @@ BAD_CHECKPOINTS = [
     ("f", lambda w: (torch.save(w, "f"), cut("f", 5000)), "cut off"),
     ("f", lambda w: torch.save(argparse.Namespace(), "f"), "pickled argparse.Namespace"),
     ("f", lambda w: torch.save({"state": {}, "param_groups": []}, "f"), "an optimizer's state"),
+    ("f", lambda w: torch.save({"w": torch.ones(2, device="meta")}, "f"), "were not saved"),
     ("f", lambda w: torch.save([1, 2], "f"), "no state dict"),
     ("d", lambda w: None, "is a delta, where a checkpoint"),
     ("p", lambda w: os.mkfifo("p"), "not a regular file"),
@@ -251,7 +282,7 @@ def test_a_bad_checkpoint_gets_one_line(files, path, spoil, cause):
 
 
 def test_bad_deltas_and_outputs_get_one_line(files):
-    assert_refused("wrong base: .* layers.2", "apply", "new", "d", "-o", "out")
+    assert_refused("wrong base: .* these tensors: layers", "apply", "new", "d", "-o", "out")
     assert_refused("new: this is not a sparsesync delta", "apply", "f", "new", "-o", "out")
     assert_refused("f is also an input", "apply", "f", "d", "-o", "f")
     assert_refused("new is also an input", "diff", "f", "new", "-o", "new")
@@ -283,8 +314,11 @@ def test_an_interruption_or_a_full_disk_at_the_last_moment_leaves_nothing(
 
     monkeypatch.setattr(writing, "_sync", fail)
     before = tree()
-    with pytest.raises((OSError, AssertionError), match=r"No space: 'out'|130"):
-        invoke(*command, "-o", "out")
+    result = CliRunner().invoke(app, [*command, "-o", "out"])
+    if isinstance(error, OSError):
+        assert str(result.exception).endswith("No space: 'out'")
+    else:
+        assert result.exit_code == 128 + signal.SIGINT
     assert tree() == before
 
 
@@ -346,7 +380,7 @@ def test_inspect_and_checkout_of_a_store():
     assert "4 versions in" in invoke("inspect", "store", "--plot", "store.png")
     assert Path("store.png").read_bytes().startswith(b"\x89PNG")
 
-    invoke("checkout", "store", 1, "-o", "first.pt", "--run", facts["runs"][0]["run"])
+    invoke("checkout", facts["runs"][0]["url"], 1, "-o", "first.pt")
     assert_same(load("first.pt"), first[1])
     parts(manifests("store", "000000003.anchor")[0])[0].unlink()
     assert "wrote version 4" in invoke("checkout", "store", "latest", "-o", "a.safetensors")
@@ -357,7 +391,6 @@ def test_inspect_and_checkout_of_a_store():
     assert_refused("no route leads to version 4", "checkout", "store", 4, "-o", "out")
     assert_refused("no version 9: .* from 1 to 4", "checkout", "store", 9, "-o", "out")
     assert_refused('a number or "latest"', "checkout", "store", "v1", "-o", "out")
-    assert_refused("has no run x", "checkout", "store", 1, "-o", "out", "--run", "x")
     assert_refused("not a store", "checkout", "nowhere", 1, "-o", "out")
 
 
