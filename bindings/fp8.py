@@ -12,15 +12,15 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-import msgpack
 import torch
 import torch.distributed as dist
 
 from sparsesync.bindings.boxes import Index, Piece
 from sparsesync.bindings.modules import Described, Entry, computed
 from sparsesync.control.errors import UsageError, listing
+from sparsesync.engine.groups import Group
 from sparsesync.engine.weights import Shard, Weights
 
 _FP8 = torch.float8_e4m3fn
@@ -28,6 +28,13 @@ _LARGEST = torch.finfo(_FP8).max
 _SUFFIX = "_scale_inv"
 #: Elements widened to float32 at once, and magnitudes reduced at once.
 _BAND = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Holding:
+    chosen: int
+    #: The shapes of the tensors that have blocks on other ranks too.
+    straddling: dict[str, tuple[int, ...]]
 
 
 class BlockFp8(Weights):
@@ -144,11 +151,10 @@ class BlockFp8(Weights):
             for name, entries in self._chosen.items()
             if not self._has_whole_blocks(name)
         }
-        messages = _all_gather(msgpack.packb([len(self._chosen), mine]), self._group)
-        ranks = [msgpack.unpackb(message, use_list=False) for message in messages]
-        if not any(count for count, _ in ranks):
+        ranks = Group(self._group).gather(_Holding, lambda: _Holding(len(self._chosen), mine))
+        if not any(rank.chosen for rank in ranks):
             raise UsageError("no tensor's name matches the patterns given to fp8()")
-        return {name: shape for _, shapes in ranks for name, shape in shapes.items()}
+        return {name: shape for rank in ranks for name, shape in rank.straddling.items()}
 
     def _reduce(self, counts: dict[str, int], peaks: dict[str, torch.Tensor]) -> None:
         if not counts or self._group is None:
@@ -224,16 +230,3 @@ def _device(group: dist.ProcessGroup) -> torch.device:
     if "gloo" in dist.get_backend_config(group):
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
-
-
-def _all_gather(message: bytes, group: dist.ProcessGroup) -> list[bytes]:
-    """Every rank's message. torch's own way to gather objects would unpickle them."""
-    device, ranks = _device(group), dist.get_world_size(group)
-    lengths = torch.zeros(ranks, dtype=torch.int64, device=device)
-    lengths[dist.get_rank(group)] = len(message)
-    dist.all_reduce(lengths, group=group)
-    padded = bytearray(message.ljust(int(lengths.max()), b"\0"))
-    mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
-    everyone = [torch.empty_like(mine) for _ in range(ranks)]
-    dist.all_gather(everyone, mine, group)
-    return [t[:n].cpu().numpy().tobytes() for t, n in zip(everyone, lengths.tolist(), strict=True)]

@@ -27,6 +27,8 @@ def describe(model: Model, rules: Mapping[str, Step | Sequence[Step]]) -> Weight
     Rules apply in order, each to the names that the earlier ones left. In a pattern, `*` stands
     for any text; in a new name, it repeats that text.
     """
+    if not isinstance(rules, Mapping):
+        raise UsageError(f"rules is a mapping of patterns to steps, not {type(rules).__name__}")
     weights = described(model)
     compiled = []
     for pattern, steps in rules.items():
@@ -185,8 +187,8 @@ def _counts(*values: object) -> bool:
 
 
 def _dim(dim: int, shape: Index) -> int:
-    if not -len(shape) <= dim < len(shape):
-        raise ValueError(f"it has no dimension {dim}")
+    if not (isinstance(dim, int) and -len(shape) <= dim < len(shape)):
+        raise ValueError(f"it has no dimension {dim!r}")
     return dim % len(shape)
 
 

@@ -29,7 +29,8 @@ def fp8(
     Each gains a float32 `NAME_scale_inv`, with a value per block. `dtype` is the publisher's
     option, and applies before quantizing. `group` is needed if a block straddles ranks.
     """
-    if len(block) != 2 or not all(isinstance(side, int) and side > 0 for side in block):
+    is_pair = isinstance(block, tuple | list) and len(block) == 2
+    if not is_pair or not all(isinstance(side, int) and side > 0 for side in block):
         raise UsageError(f"block is two positive integers, not {block!r}")
     weights = described(model)
     patterns = [glob(name) for name in ([names] if isinstance(names, str) else names)]

@@ -76,7 +76,9 @@ class PlacedWeights(Weights):
         devices = set()
         with torch.inference_mode():
             for path, recipe in self._plan.computed.items():
-                devices.add(self._live(path).copy_(self._make(recipe)).device)
+                # An expanded tensor has each value once, and torch will not write it many times.
+                once = tuple(slice(None if step else 1) for step in recipe.result.strides)
+                devices.add(self._live(path)[once].copy_(self._make(recipe)[once]).device)
         for device in devices:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()

@@ -90,6 +90,17 @@ def test_only_what_must_be_is_mirrored(kind, options, computed, mirrored):
     assert torch.equal(torch.get_rng_state(), rng)
 
 
+@pytest.mark.parametrize("reduce", [torch.amax, lambda x: x[0].clone()], ids=["scalar", "row"])
+def test_a_computed_tensor_may_be_expanded(reduce):
+    def load(model, x):
+        model.w.copy_(x)
+        model.scalar, model.scale = x.amax(), reduce(x).expand(3, 6)
+
+    model, weights = learn(kind := one_weight(load))
+    write(weights, kind.checkpoint(1))
+    assert bits(model) == bits(kind.started(kind.checkpoint(1)))
+
+
 def test_learning_allocates_nothing_that_follows_the_model():
     class Huge(Engine):  # 2 TiB. The serving weight is one value, expanded.
         def __init__(self):

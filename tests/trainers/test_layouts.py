@@ -67,6 +67,7 @@ def test_boxes_of_one_tensor_may_share_a_name_but_not_overlap():
     ("step", "cause"),
     [
         (lambda: Split(2, 0, 2), "no dimension 2"),
+        (lambda: Split("rows", 0, 2), "no dimension 'rows'"),
         (lambda: Split(0, 2, 2), "below ranks"),
         (lambda: Split(0, 0, 2, size=20), "at least 10"),
         (lambda: Fused({"a": 1, "b": 2}), "add up to 3, not 4"),
@@ -81,6 +82,11 @@ def test_boxes_of_one_tensor_may_share_a_name_but_not_overlap():
 def test_a_layout_that_does_not_fit_is_refused(step, cause):
     with pytest.raises(UsageError, match=cause):
         served(describe({"w": torch.ones(4, 3)}, {"w": step()}))
+
+
+def test_rules_must_be_a_mapping():
+    with pytest.raises(UsageError, match="mapping of patterns to steps, not list"):
+        describe({"w": torch.ones(4, 3)}, [Transposed()])
 
 
 @pytest.mark.parametrize(

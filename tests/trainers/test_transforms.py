@@ -120,6 +120,7 @@ def test_fp8_blocks_may_straddle_boxes_of_one_rank_but_need_a_group_across_ranks
         ("w", (2, 2), "has scales already"),
         ("typo", (2, 2), "no tensor"),
         ("w", (0, 2), "positive"),
+        ("w", 128, "two positive"),
     ],
 )
 def test_fp8_refusals(names, block, cause):
