@@ -94,6 +94,7 @@ def serving(model, ranks, log, *options):
     command += ["--dtype=bfloat16", "--max-model-len=512", "--gpu-memory-utilization=0.2"]
     command += ["--enforce-eager", "--skip-tokenizer-init", "--enable-prefix-caching", *options]
     environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+    environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     with open(log, "w") as output:
         process = subprocess.Popen(
             command, env=environment, stdout=output, stderr=output, start_new_session=True
@@ -132,14 +133,14 @@ def exercise(server, model, learning_rate):
         optimizer.zero_grad()
 
     def sync(engines, what):
-        report = engines.sync(publisher.publish(), TIMEOUT_S)
+        report = engines.sync(update := publisher.publish(), TIMEOUT_S)
         (name,) = engines.names
         print(
             f"         {what}: {report.changed:,} of {report.elements:,} values changed,"
             f" {report.wire_bytes[name]:,} of {report.dense_bytes:,} bytes sent",
             flush=True,
         )
-        return report
+        return update
 
     seen, first = {}, server.checksums()
     wrong = {name: p for name, p in model.state_dict().items() if name != "model.norm.weight"}
@@ -172,10 +173,15 @@ def exercise(server, model, learning_rate):
             sync(engines, "idle")
             seen["flushed"], seen["weights"] = server.logprobs(), server.checksums()
             server.call("/weight_checker", {"action": "reset"})
-            report = sync(engines, "after zeroing")
+            update = sync(engines, "after zeroing")
             seen["repaired"] = server.checksums()
+            engines.suspend(TIMEOUT_S)
+            server.call("/weight_checker", {"action": "reset"})
+            engines.resume(TIMEOUT_S)
+            engines.sync(update, TIMEOUT_S)
+            seen["woken"] = server.checksums()
             label = server.call("/weight_info", method="GET")["weight_version"]
-            yield check("vLLM reports the version", label == str(report.version))
+            yield check("vLLM reports the version", label == str(update.version))
     yield check("training changed the weights", seen["weights"] != first)
     return seen
 
@@ -203,6 +209,7 @@ def prove(case, folder):
     yield check("logprobs after a flush equal a cold start's", seen["flushed"] == logprobs)
     yield check("logprobs over a kept prefix cache do not", seen["kept"] != logprobs)
     yield check("zeroed weights are repaired", seen["repaired"] == weights)
+    yield check("so are those zeroed while suspended, by the same update", seen["woken"] == weights)
 
 
 def main():
