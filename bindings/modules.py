@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import operator
 import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,9 +22,6 @@ Model = nn.Module | Mapping[str, Any] | Weights
 Dtypes = torch.dtype | Mapping[str, torch.dtype] | None
 #: A pattern whose groups are its stars, and the steps for the tensors that it matches.
 Rule = tuple[re.Pattern[str], tuple[Step, ...]]
-
-_LAYOUT = operator.attrgetter("layout")
-_STRIDED = {torch.strided}
 
 
 def weights_of(model: Model, dtype: Dtypes = None) -> Weights:
@@ -105,11 +101,7 @@ class Described(Weights):
         return replace(self, casts=tuple(compiled))
 
     def roots(self) -> Sequence[torch.Tensor]:
-        roots = self.source.roots()
-        # Anything else has no address for the engine to read.
-        if not all(map(_is_plain, set(map(type, roots)))) or set(map(_LAYOUT, roots)) - _STRIDED:
-            self.entries()  # Raises, with names and causes.
-        return roots
+        return self.source.roots()
 
     def shards(self) -> Sequence[Shard]:
         return [self.shard(entry) for entry in self.entries()]

@@ -20,7 +20,7 @@ from sparsesync.control.errors import UsageError, listing
 
 #: Parts of a name that only a wrapper produces. "module" and "model" could be the user's own.
 _MARKERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-_PLAIN = (torch.Tensor, nn.Parameter)
+_PLAIN = frozenset({torch.Tensor, nn.Parameter})
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,8 @@ class Source(ABC):
     def stored(self) -> list[Stored]: ...
 
     def roots(self) -> list[torch.Tensor]:
-        return [t if type(t) in _PLAIN else _root(t) for t in self.tensors()]
+        tensors = self.tensors()
+        return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(_root, tensors))
 
     def prepare(self) -> None:  # noqa: B027
         """See `Weights.prepare`."""
@@ -71,12 +72,11 @@ class MappingSource(Source):
 
     def tensors(self) -> list[Any]:
         mapping = self._mapping
-        if len(mapping) == len(self._keys):
-            try:
-                return [mapping[key] for key in self._keys]
-            except KeyError:
-                pass
+        if list(mapping) == self._keys:
+            return list(mapping.values())
         before, now = set(self._keys), set(mapping)
+        if before == now:
+            return [mapping[key] for key in self._keys]
         changes = [f"{key}: removed" for key in before - now]
         changes += [f"{key}: added" for key in now - before]
         raise UsageError(listing("the mapping's names have changed", sorted(changes)))

@@ -6,7 +6,6 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,8 @@ from sparsesync.engine.layout import Boxes, Catalog, stored
 from sparsesync.engine.overlaps import overlaps, overlaps_itself
 from sparsesync.engine.weights import Shard, Weights
 from sparsesync.kernels.format import dtype_name
+from sparsesync.kernels.host.whereabouts import whereabouts
 from sparsesync.kernels.views import CASTS, MAX_DIMS, Ints, Table, boxes_at, padded
-
-_SIGNATURE = (torch.Tensor.data_ptr, torch.Tensor.stride, attrgetter("shape"), attrgetter("dtype"))
 
 
 class Live:
@@ -35,7 +33,7 @@ class Live:
         self.generation = 0
         self._writable = writable
         self._pinned: Sequence[torch.Tensor] = ()
-        self._signature = _signature(weights.roots())
+        self._whereabouts = whereabouts(list(weights.roots()))
         shards = self._shards()
         self._description = _description(shards)
         self.catalog = _catalog(shards)
@@ -62,8 +60,8 @@ class Live:
 
     def pin(self) -> None:
         roots = list(self.weights.roots())
-        signature = _signature(roots)
-        if signature != self._signature:
+        found = whereabouts(roots)
+        if found != self._whereabouts:
             shards = self._shards()
             now = _description(shards)
             if now != self._description:
@@ -71,7 +69,7 @@ class Live:
                 heading = "tensors changed their name, order, shape, dtype, device or ties"
                 raise MismatchError(listing(heading, names))
             self._locate(shards)
-            self._signature = signature
+            self._whereabouts = found
             self.generation += 1
         self._pinned = roots
 
@@ -131,10 +129,6 @@ class Live:
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
-
-
-def _signature(roots: Sequence[torch.Tensor]) -> list[list[Any]]:
-    return [list(map(read, roots)) for read in _SIGNATURE]
 
 
 def _fault(shard: Shard, writable: bool) -> str | None:

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "batch.h"
+#include "whereabouts.h"
 
 namespace sparsesync {
 namespace {
@@ -254,6 +255,7 @@ PyMethodDef METHODS[] = {
     {"unpack", unpack, METH_VARARGS, nullptr},
     {"swap", swap, METH_VARARGS, nullptr},
     {"overlay", overlay, METH_VARARGS, nullptr},
+    {"whereabouts", dlpack::whereabouts, METH_VARARGS, nullptr},
     {},
 };
 

@@ -92,7 +92,7 @@ def test_every_unusable_entry_is_listed_with_its_cause():
         "g": torch.ones(2),
     }
     entries["g"].untyped_storage().resize_(0)
-    for call in (weights_of(entries).roots, weights_of(entries).shards):
+    for call in (weights_of(entries).shards, lambda: sparsesync.Publisher(entries)):
         with pytest.raises(UsageError) as caught:
             call()
         lines = str(caught.value).splitlines()[1:]
@@ -104,6 +104,11 @@ def test_every_unusable_entry_is_listed_with_its_cause():
 def test_what_has_no_address_is_named_before_the_engine_reads_it(odd):
     with pytest.raises(UsageError, match="w: it is"):
         sparsesync.diff({"w": odd}, {"w": odd})
+    tensors = {"w": torch.eye(2)}
+    with sparsesync.Publisher(tensors, transport="tcp") as publisher:
+        tensors["w"] = odd
+        with pytest.raises(UsageError, match="w: it is"):
+            publisher.publish()
 
 
 def test_a_mapping_is_read_again_and_keeps_its_names():
