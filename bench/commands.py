@@ -43,7 +43,7 @@ Json = Annotated[bool, Option("--json", help="Print every sample as JSON, in pla
 Out = Annotated[Path | None, Option(help="A folder for the JSON and the plots.")]
 
 
-def _prepare(out: Path | None) -> None:
+def prepare(out: Path | None) -> None:
     """Fail now, rather than after minutes of measuring."""
     for module in "psutil", "xxhash", *(["matplotlib"] if out else []):
         if not importlib.util.find_spec(module):
@@ -64,7 +64,7 @@ def codec(
     out: Out = None,
 ) -> None:
     """Bytes and speed of one delta, beside other encodings."""
-    _prepare(out)
+    prepare(out)
     import torch
 
     from sparsesync.bench import codec, results, setting
@@ -121,7 +121,7 @@ def sync(
     To sweep --rate, --size, --density, --bucket-size or --subscribers, give it several values,
     with commas between.
     """
-    _prepare(out)
+    prepare(out)
     from sparsesync.bench import results, setting, sweep
     from sparsesync.bench.launch import Job, launch
     from sparsesync.bench.world import launched
@@ -169,7 +169,7 @@ def fabric(
         "require": require,
         "rounds": rounds,
     }
-    _prepare(out)
+    prepare(out)
     from sparsesync.bench import results, setting
     from sparsesync.bench.launch import Job, launch
     from sparsesync.bindings.demo.display import progress
@@ -193,7 +193,7 @@ def targets(
     out: Out = None,
 ) -> None:
     """Every performance target of the project, in one run."""
-    _prepare(out)
+    prepare(out)
     from sparsesync.bench import results, setting, targets
     from sparsesync.bindings.demo.display import progress
 
@@ -201,6 +201,30 @@ def targets(
     with progress() as status:
         result = targets.measure(source, rounds, idle, status)
     results.present("targets", result, json, out)
+
+
+@app.command()
+def costs(
+    workload: Workload = "dense-8b",
+    size: Size = None,
+    density: Density = None,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """The bytes of resharding, catching up and repair; snapshot-free memory; planning time."""
+    prepare(out)
+    from sparsesync.bench import results, setting
+    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.world import launched
+    from sparsesync.bindings.demo.display import progress
+
+    if launched():
+        raise UsageError("the costs are for one machine: run them without torchrun or srun")
+    job = Job("costs", asdict(setting.one_source(workload, size, density)), "cpu", threads=1)
+    with progress() as status:
+        result = launch(job, 2, False, status)
+    if result:
+        results.present("costs", result, json, out)
 
 
 @app.command("workload")
@@ -212,7 +236,7 @@ def describe(
     out: Out = None,
 ) -> None:
     """What a step changes by exponent, beside the simulation."""
-    _prepare(out)
+    prepare(out)
     from sparsesync.bench import codec, results, setting
     from sparsesync.bench.workload import open_workload
 
@@ -239,7 +263,7 @@ def record(
 @app.command()
 def show(file: Annotated[Path, Argument(help="A benchmark's JSON.")], out: Out = None) -> None:
     """The tables and plots of a saved result."""
-    _prepare(out)
+    prepare(out)
     from sparsesync.bench import results
 
     results.show_saved(file, out)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -46,6 +46,14 @@ def figure(samples: Sequence[float]) -> Figure:
 def paired(above: Sequence[float], below: Sequence[float]) -> Figure:
     """The ratio within each round that has both, so that a drifting machine cancels out."""
     return figure([a / b for a, b in zip(above, below, strict=False)])
+
+
+def target(
+    measure: str, found: Figure, *, least: float | None = None, most: float | None = None
+) -> dict[str, Any]:
+    """A figure against its bounds, as JSON. With no bound, there is no verdict."""
+    met = (least or 0) <= found.median <= (most or found.median) if least or most else None
+    return {"measure": measure, **found._asdict(), "most": most, "least": least, "met": met}
 
 
 def percentile(samples: Sequence[float], percent: int) -> float:

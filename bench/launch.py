@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sparsesync.bench import fabric, links, sync
+from sparsesync.bench import costs, fabric, links, sync
 from sparsesync.bench.machine import machine
 from sparsesync.bench.world import Place, World, launched, meet
 from sparsesync.bindings.demo.children import Channel, Child, receive_any, serve
@@ -20,7 +20,11 @@ from sparsesync.bindings.demo.display import Status
 from sparsesync.control.errors import TransportError, UsageError, printable
 
 Result = dict[str, Any]
-WORK: dict[str, Callable[[World, Any, Status], Result]] = {"sync": sync.run, "fabric": fabric.run}
+WORK: dict[str, Callable[[World, Any, Status], Result]] = {
+    "sync": sync.run,
+    "fabric": fabric.run,
+    "costs": costs.run,
+}
 
 
 @dataclass(frozen=True)

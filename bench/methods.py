@@ -23,7 +23,7 @@ SLICES_PER_BUCKET = 8
 @dataclass(frozen=True)
 class Sent:
     stall_s: float
-    wire_bytes: int  # to one rollout
+    wire_bytes: int  # to one rollout, on average: each link chooses its own form
     transport: str
     copied_bytes: int = 0
 
@@ -155,7 +155,7 @@ class SparseSync:
         report = update.wait(timeout=TIMEOUT_S)
         return Sent(
             stall,
-            max(report.wire_bytes.values()),
+            sum(report.wire_bytes.values()) // len(report.wire_bytes),
             ", ".join(sorted(set(report.transports.values()))),
             max(report.copied_bytes.values()),
         )

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+from sparsesync.bench import pool_reports
 from sparsesync.bench.cases import METHODS
 from sparsesync.bench.figures import figure
 from sparsesync.bindings.demo.display import duration, number, size
@@ -185,12 +186,37 @@ def _workload(result: Result) -> Plots:
     yield "", canvas
 
 
-PLOTTERS = {
+def _sweeps(result: Result) -> Plots:
+    pools = result["pools"]
+    canvas = Figure((8, 0.6 + 2.5 * len(pools)), layout="constrained")
+    links = "emulated links" if result["emulated"] else "real links"
+    canvas.suptitle(printable(f"Publish to commit on {links}\n{pool_reports.heading(result)}"))
+    panels = canvas.subplots(len(pools), 1, squeeze=False)[:, 0]
+    for axes, (name, pool) in zip(panels, pools.items(), strict=True):
+        bars = [
+            (pool_reports.show_settings(r["settings"]), r["seconds"], GREY) for r in pool["swept"]
+        ]
+        bars.append(("the best of those, again", pool["best_s"], ORANGE))
+        bars.append(("automatic", pool["automatic_s"], BLUE))
+        for at, (_, seconds, colour) in enumerate(bars):
+            _bar(axes, at, seconds, duration, color=colour)
+        axes.set_yticks(range(len(bars)), [label for label, _, _ in bars], fontsize=8)
+        axes.set_xlim(0, 1.15 * max(max(seconds) for _, seconds, _ in bars))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda s, _: duration(s) if s else "0"))
+        axes.set_title(printable(pool_reports.pool_title(name, pool)), loc="left")
+        axes.invert_yaxis()
+    yield "", canvas
+
+
+PLOTTERS: dict[str, Callable[[Result], Plots]] = {
     "codec": _codec,
     "sync": _sync,
     "targets": _sync,
     "fabric": _fabric,
     "workload": _workload,
+    "tune": _sweeps,
+    "pools": _sweeps,
+    "costs": lambda _: iter(()),
 }
 
 

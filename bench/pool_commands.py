@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sparsesync.bench import units
-from sparsesync.bench.commands import Density, Json, Out, Rounds, Size, Workload, _prepare
+from sparsesync.bench.commands import Density, Json, Out, Rounds, Size, Workload, prepare
 from sparsesync.bindings.serve import TokenFile, read_token
 from sparsesync.control.errors import FormatError, UsageError, printable
 
@@ -24,7 +24,7 @@ def pools(
     out: Out = None,
 ) -> None:
     """Tuning, isolation and relays, on three links at once."""
-    _prepare(out)
+    prepare(out)
     from sparsesync.bench import pools, results, rig, setting
     from sparsesync.bindings.demo.display import progress
 
@@ -79,7 +79,7 @@ def tune(
     if saved and not what_if:
         raise UsageError("--from needs a --what-if")
     rates = None if emulate is None else _rates(emulate)
-    _prepare(out if listen is not None or rates else None)
+    prepare(out if listen is not None or rates else None)
     from sparsesync.bench import pool_reports, pools, results, rig, setting, tune
     from sparsesync.bindings.demo.display import progress
     from sparsesync.control.access import TLS

@@ -7,10 +7,9 @@ from statistics import median
 from typing import Any
 
 from sparsesync.bench import tables
-from sparsesync.bench.figures import Figure, figure, paired
+from sparsesync.bench.figures import figure, paired
 from sparsesync.bench.units import show_rate
 from sparsesync.bindings.demo.display import duration, number, size
-from sparsesync.control.errors import printable
 
 Result = dict[str, Any]
 
@@ -94,24 +93,8 @@ def _pools(result: Result) -> Iterator[str]:
     relayed = figure(result["relay"]["seconds"]).show(duration)
     yield f"Through the relay, the last commit came after {relayed}."
     yield f"The far pool's full copy took {duration(result['full_copy']['seconds']['far'])}."
-    rows = []
-    for row in result["targets"]:
-        found = Figure(*(row[field] for field in Figure._fields))
-        spread = f"{number(found.low)} to {number(found.high)}" if found.rounds > 1 else ""
-        goal = ", ".join(f"at {end} {row[end]:g}" for end in ("least", "most") if row[end])
-        verdict = "met" if row["met"] else "MISSED"
-        rows.append(
-            [row["measure"], number(found.median), spread, str(found.rounds), goal, verdict]
-        )
-    yield from tables.table(["measure", "figure", "spread", "rounds", "target", ""], rows)
+    yield from tables.verdicts(result)
     yield "After every update, every rollout's hash was the trainer's."
 
 
 RENDERERS = {"tune": _tune, "pools": _pools}
-
-
-def render(result: Result) -> str:
-    if result["benchmark"] not in RENDERERS:
-        return tables.render(result)
-    lines = [*tables._machines(result), "", *RENDERERS[result["benchmark"]](result)]
-    return "\n".join(map(printable, lines))

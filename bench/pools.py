@@ -9,7 +9,7 @@ from typing import Any
 
 import sparsesync
 from sparsesync.bench import cost_model
-from sparsesync.bench.figures import Figure, figure, paired
+from sparsesync.bench.figures import figure, paired, target
 from sparsesync.bench.rig import Rig, fingerprint, host
 from sparsesync.bench.trials import WARM_UP, Steps, Trainer, Trial, sweep
 from sparsesync.bench.units import show_rate
@@ -127,12 +127,6 @@ def targets(result: Result) -> list[Result]:
     size = result["dense_bytes"], result["changed"]
     rows = []
 
-    def add(measure: str, found: Figure, least: float | None, most: float | None) -> None:
-        met = (least or 0) <= found.median <= (most or found.median)
-        rows.append(
-            found._asdict() | {"measure": measure, "least": least, "most": most, "met": met}
-        )
-
     def modelled(rates: Rates, wire_bytes: Mapping[str, float]) -> dict[str, float]:
         forms = {
             pool: cost_model.form_of(result["costs"], *size, wire_bytes[pool]) for pool in rates
@@ -143,24 +137,32 @@ def targets(result: Result) -> list[Result]:
 
     for pool, rate in RATES.items():
         ratio = paired(pools[pool]["automatic_s"], pools[pool]["best_s"])
-        add(f"automatic / best swept, {show_rate(rate)}", ratio, None, 1.1)
+        rows.append(target(f"automatic / best swept, {show_rate(rate)}", ratio, most=1.1))
     ratio = paired(drop["automatic_s"], drop["best_s"])
-    add(f"automatic / best swept, update {UPDATES_TO_ADAPT} after a tenfold drop", ratio, None, 1.1)
+    rows.append(
+        target(
+            f"automatic / best swept, update {UPDATES_TO_ADAPT} after a tenfold drop",
+            ratio,
+            most=1.1,
+        )
+    )
     ratio = paired(isolation["shaped_s"], isolation["unshaped_s"])
-    add("unshaped pool: beside the slow link / with that unshaped", ratio, None, 1.1)
+    rows.append(target("unshaped pool: beside the slow link / with that unshaped", ratio, most=1.1))
     update_bytes = median(pools["far"]["wire_bytes"])
     ratio = figure([carried / update_bytes for carried in result["relay"]["carried_bytes"]])
-    add(f"slow link's bytes / one update's, {BEHIND_RELAY} behind a relay", ratio, None, 1.1)
+    rows.append(
+        target(f"slow link's bytes / one update's, {BEHIND_RELAY} behind a relay", ratio, most=1.1)
+    )
 
     expected = modelled(RATES, {pool: median(row["wire_bytes"]) for pool, row in pools.items()})
     for pool, rate in RATES.items():
         ratio = figure([expected[pool] / seconds for seconds in pools[pool]["automatic_s"]])
-        add(f"modelled / measured, {show_rate(rate)}", ratio, 0.8, 1.2)
+        rows.append(target(f"modelled / measured, {show_rate(rate)}", ratio, least=0.8, most=1.2))
     expected = modelled(DROPPED, drop["wire_bytes"])
     ratio = figure([expected["middle"] / seconds for seconds in drop["automatic_s"]])
-    add("modelled / measured, after the drop", ratio, 0.8, 1.2)
+    rows.append(target("modelled / measured, after the drop", ratio, least=0.8, most=1.2))
     ratio = figure([result["dense_bytes"] / result["full_copy"]["wire_bytes"]["far"]])
-    add(f"compression of a full copy, {show_rate(RATES['far'])}", ratio, 1.4, None)
+    rows.append(target(f"compression of a full copy, {show_rate(RATES['far'])}", ratio, least=1.4))
     return rows
 
 

@@ -7,16 +7,21 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sparsesync.bench import pool_reports
+from sparsesync.bench import pool_reports, tables
 from sparsesync.control.errors import FormatError, printable
 
 FORMAT = 1
 
 
-def _plot(result: dict[str, Any], out: Path) -> list[Path]:
-    from sparsesync.bench import pool_plots
+def _render(result: dict[str, Any]) -> str:
+    renderer = (tables.RENDERERS | pool_reports.RENDERERS)[result["benchmark"]]
+    return "\n".join(map(printable, [*tables.machines(result), "", *renderer(result)]))
 
-    return pool_plots.save(result, out)
+
+def _plot(result: dict[str, Any], out: Path) -> list[Path]:
+    from sparsesync.bench import plots
+
+    return plots.save(result, out)
 
 
 def present(benchmark: str, body: dict[str, Any], as_json: bool, out: Path | None) -> None:
@@ -26,7 +31,7 @@ def present(benchmark: str, body: dict[str, Any], as_json: bool, out: Path | Non
     result = {"format": FORMAT, "benchmark": benchmark, "date": date, **body}
     if "machines" not in result:
         result["machines"] = [machine()]
-    print(json.dumps(result) if as_json else pool_reports.render(result), flush=True)
+    print(json.dumps(result) if as_json else _render(result), flush=True)
     if out:
         path = out / f"{benchmark}.json"
         path.write_text(json.dumps(result) + "\n")
@@ -41,7 +46,7 @@ def show_saved(path: Path, out: Path | None) -> None:
         result = json.loads(data)
         if result["format"] != FORMAT:
             raise ValueError(f"its format is {result['format']}, and this version reads {FORMAT}")
-        print(pool_reports.render(result))
+        print(_render(result))
         if out:
             print(printable(f"Wrote {', '.join(map(str, _plot(result, out)))}"))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

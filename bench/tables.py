@@ -24,7 +24,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[st
     yield ""
 
 
-def _machines(result: Result) -> Iterator[str]:
+def machines(result: Result) -> Iterator[str]:
     for machine in result["machines"]:
         parts = [machine["processor"], f"{machine['cores']} cores", size(machine["memory_bytes"])]
         parts += [*dict.fromkeys(machine["gpus"]), *machine["rdma_ports"]]
@@ -143,19 +143,50 @@ def _fabric(result: Result) -> Iterator[str]:
     yield "Medians, with the range in brackets. Every buffer was checked bit for bit."
 
 
-def _targets(result: Result) -> Iterator[str]:
-    yield from _codec_run(result["codec"])
-    yield from _sync(result)
+def verdicts(result: Result) -> Iterator[str]:
     rows = []
     for row in result["targets"]:
         found = Figure(*(row[field] for field in Figure._fields))
         spread = f"{number(found.low)} to {number(found.high)}" if found.rounds > 1 else ""
-        goal = " ".join(f"at {end} {row[end]:g}" for end in ("most", "least") if row[end])
+        goal = ", ".join(f"at {end} {row[end]:g}" for end in ("least", "most") if row[end])
         verdict = {True: "met", False: "MISSED", None: ""}[row["met"]]
         rows.append(
             [row["measure"], number(found.median), spread, str(found.rounds), goal, verdict]
         )
     yield from table(["measure", "figure", "spread", "rounds", "target", ""], rows)
+
+
+def _targets(result: Result) -> Iterator[str]:
+    yield from _codec_run(result["codec"])
+    yield from _sync(result)
+    yield from verdicts(result)
+
+
+def _costs(result: Result) -> Iterator[str]:
+    steps, plan = result["step_bytes"], result["planning"]
+    yield f"{result['workload']}: {size(result['dense_bytes'])}, compact"
+    resharded = f"{result['trainer_ranks']} trainer ranks to {result['engine_ranks']} engine ranks"
+    costs = [
+        (resharded, result["resharded_bytes"], "the same step unsharded", steps[-1]),
+        (f"catching up {len(steps)} versions", result["merged_bytes"], "each in turn", sum(steps)),
+        ("repairing one flipped bit", result["repair_bytes"], "a segment", result["segment_bytes"]),
+        (
+            "snapshot-free mode: peak extra memory",
+            result["extra_bytes"],
+            "5% of the shard, plus its largest tensor",
+            0.05 * result["dense_bytes"] + result["largest_bytes"],
+        ),
+    ]
+    rows = [[what, size(a), against, size(b), f"{a / b:.3f}"] for what, a, against, b in costs]
+    yield from table(["measure", "bytes", "against", "bytes", "ratio"], rows)
+    yield (
+        f"Planning {plan['parameters'] / 1e12:.2f}T parameters in {plan['tensors']:,} tensors, "
+        f"from {plan['trainer_ranks']} ranks to {plan['rollout_ranks']}, takes at most "
+        f"{duration(plan['trainer_rank_s'])} on a trainer rank and "
+        f"{duration(plan['rollout_rank_s'])} on a rollout rank."
+    )
+    yield f"No rank handles more than {plan['most_pieces']:,} of the {plan['pieces']:,} pieces."
+    yield "Every sync was checked bit for bit."
 
 
 def _workload(result: Result) -> Iterator[str]:
@@ -179,10 +210,6 @@ RENDERERS: dict[str, Callable[[Result], Iterator[str]]] = {
     "sync": _sync,
     "fabric": _fabric,
     "targets": _targets,
+    "costs": _costs,
     "workload": _workload,
 }
-
-
-def render(result: Result) -> str:
-    lines = [*_machines(result), "", *RENDERERS[result["benchmark"]](result)]
-    return "\n".join(map(printable, lines))

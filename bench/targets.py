@@ -10,7 +10,7 @@ import torch
 
 from sparsesync.bench import codec
 from sparsesync.bench.cases import METHODS, Case, Entry
-from sparsesync.bench.figures import Figure, figure, paired
+from sparsesync.bench.figures import Figure, figure, paired, target
 from sparsesync.bench.launch import Job, launch
 from sparsesync.bench.model import nbytes_of
 from sparsesync.bench.workload import Source, open_workload
@@ -53,15 +53,6 @@ def _cases(source: Source, rounds: int, idle_s: float) -> list[Case]:
     ]
 
 
-def _row(measure: str, found: Figure, most: float | None = None, least: float | None = None) -> Any:
-    met = None
-    if most is not None:
-        met = found.median <= most
-    elif least is not None:
-        met = found.median >= least
-    return {"measure": measure, **found._asdict(), "most": most, "least": least, "met": met}
-
-
 def judge(coded: dict[str, Any], synced: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ours, cases = coded["encoders"]["sparsesync"], {case["label"]: case for case in synced}
 
@@ -70,26 +61,26 @@ def judge(coded: dict[str, Any], synced: list[dict[str, Any]]) -> list[dict[str,
         return paired(entries[above]["total_s"], entries[below]["total_s"])
 
     rows = [
-        _row("diff, in copies", paired(ours["encode_s"], coded["copy_s"]), most=3.5),
-        _row("patch, in copies", paired(ours["apply_s"], coded["copy_s"]), most=3),
+        target("diff, in copies", paired(ours["encode_s"], coded["copy_s"]), most=3.5),
+        target("patch, in copies", paired(ours["apply_s"], coded["copy_s"]), most=3),
     ]
     for link, (_, _, lead) in LINKS.items():
-        rows.append(_row(f"lead over dense broadcast, {link}", ratio(link, 3, 0), least=lead))
-    rows += [_row(f"lead over index + value, {k}", ratio(k, 2, 0), least=4) for k in LINKS]
-    rows += [_row(f"lead over our plain form, {k}", ratio(k, 1, 0)) for k in LINKS]
+        rows.append(target(f"lead over dense broadcast, {link}", ratio(link, 3, 0), least=lead))
+    rows += [target(f"lead over index + value, {k}", ratio(k, 2, 0), least=4) for k in LINKS]
+    rows += [target(f"lead over our plain form, {k}", ratio(k, 1, 0)) for k in LINKS]
     pauses = [pause for link in LINKS for pause in cases[link]["entries"][0]["pause_s"]]
     copies = [copy for link in LINKS for copy in cases[link]["copy_s"]]
-    rows.append(_row("commit pause, in copies", paired(pauses, copies), most=0.6))
+    rows.append(target("commit pause, in copies", paired(pauses, copies), most=0.6))
     for link in LINKS:
         over = paired(cases[link]["entries"][0]["total_s"], cases[link]["floor_s"])
-        rows.append(_row(f"sync over its floor, {link}", over, most=1.25))
+        rows.append(target(f"sync over its floor, {link}", over, most=1.25))
     idle = figure([100 * cases["unshaped loopback"]["idle_share"]])
     return [
         *rows,
-        _row("time for 10 times the bytes", ratio("10 times the bytes", 0, 1), most=11),
-        _row("time for 50,000 tensors over 300", ratio("50,000 tensors", 0, 1), most=1.5),
-        _row("everything changed, over our dense", ratio("everything changed", 0, 1), most=1.3),
-        _row("idle and connected, % of a core", idle, most=1),
+        target("time for 10 times the bytes", ratio("10 times the bytes", 0, 1), most=11),
+        target("time for 50,000 tensors over 300", ratio("50,000 tensors", 0, 1), most=1.5),
+        target("everything changed, over our dense", ratio("everything changed", 0, 1), most=1.3),
+        target("idle and connected, % of a core", idle, most=1),
     ]
 
 

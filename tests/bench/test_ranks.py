@@ -162,3 +162,12 @@ def test_rdma_counters_are_in_words(tmp_path):
         counters.mkdir(parents=True)
         (counters / "port_xmit_data").write_text(f"{words}\n")
     assert links.sent_bytes("", rdma=True, ports=tmp_path) == 60
+
+
+def test_costs_are_shown_against_their_references(tmp_path):
+    result = invoke_json("bench", "costs", "--size", "8MB", "--out", tmp_path)
+    assert max(result["step_bytes"]) < result["merged_bytes"] < sum(result["step_bytes"])
+    assert 0 < result["repair_bytes"] < 1.01 * result["segment_bytes"]
+    assert result["step_bytes"][-1] < result["resharded_bytes"] < result["dense_bytes"] / 10
+    assert result["planning"]["most_pieces"] < result["planning"]["pieces"] / 100
+    assert "repairing one flipped bit" in invoke("bench", "show", tmp_path / "costs.json")

@@ -1,0 +1,141 @@
+"""What resharding, catching up and repairing cost in bytes, and snapshot-free mode in memory."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sparsesync.bench import planning
+from sparsesync.bench.model import Model, main_dtype, nbytes_of
+from sparsesync.bench.workload import Source, Workload, open_workload
+from sparsesync.bench.world import World
+from sparsesync.bindings.blocking import Publisher, Subscriber
+from sparsesync.bindings.demo.display import Status
+from sparsesync.bindings.layouts import Box, place
+from sparsesync.control.errors import MismatchError
+from sparsesync.kernels.format import MAX_SEGMENT_BYTES, MAX_SEGMENT_ELEMENTS
+
+Result = dict[str, Any]
+ENGINE_RANKS = 3
+CPU = torch.device("cpu")
+
+
+def run(world: World, source: dict[str, Any], status: Status) -> Result:
+    workload = open_workload(Source(**source))
+    trainer, engine = (Model.zeros(workload.specs, CPU) for _ in range(2))
+    result: Result = {"workload": workload.label, "dense_bytes": nbytes_of(workload.specs)}
+    if world.rank == 0:
+        status("catching up and repairing")
+        result |= _recovery(workload, trainer, engine)
+        status("snapshot-free mode")
+        result |= _snapshot_free(workload, trainer, engine)
+        status("planning")
+        result["planning"] = planning.measure()
+    status("resharding")
+    return result | _resharding(workload, trainer, engine, world)
+
+
+def _sync(publisher: Publisher, subscribers: list[Subscriber], *models: Model) -> int:
+    """Publish, and return the bytes that it took these subscribers to hold the trainer's bits."""
+    update = publisher.publish()
+    for subscriber in subscribers:
+        subscriber.update()
+    if subscribers and not torch.equal(models[0].buffer, models[1].buffer):
+        raise MismatchError("a subscriber does not hold the trainer's bits")
+    sent = update.wait(quorum=len(subscribers)).wire_bytes
+    return sum(sent[subscriber.name] for subscriber in subscribers)
+
+
+def _recovery(workload: Workload, trainer: Model, engine: Model) -> Result:
+    late = engine.clone()
+    for model in (trainer, engine, late):
+        workload.load(0, model)
+    with (
+        Publisher(trainer.tensors, encoding="compact") as publisher,
+        Subscriber(engine.tensors, publisher.address) as prompt,
+        Subscriber(late.tensors, publisher.address) as tardy,
+    ):
+        _sync(publisher, [prompt, tardy], trainer, late)
+        steps = []
+        for step in range(1, workload.steps):
+            workload.load(step, trainer)
+            steps.append(_sync(publisher, [prompt], trainer, engine))
+        merged = _sync(publisher, [tardy], trainer, late)
+        idle = _sync(publisher, [prompt], trainer, engine)
+        engine.buffer[len(engine.buffer) // 2] ^= 1
+        repair = _sync(publisher, [prompt], trainer, engine)
+    itemsize = main_dtype(workload.specs).itemsize
+    return {
+        "step_bytes": steps,
+        "merged_bytes": merged,
+        "repair_bytes": repair - idle,
+        "segment_bytes": min(MAX_SEGMENT_ELEMENTS * itemsize, MAX_SEGMENT_BYTES),
+    }
+
+
+def _snapshot_free(workload: Workload, trainer: Model, engine: Model) -> Result:
+    """The rise in peak memory over the last step, replayed by SGD on an fp32 master."""
+    workload.load(workload.steps - 2, engine)
+    workload.load(workload.steps - 1, trainer)
+    floats = {n: t for n, t in engine.tensors.items() if t.is_floating_point()}
+    masters = {name: t.to(torch.float32, copy=True).requires_grad_() for name, t in floats.items()}
+    for name, master in masters.items():
+        master.grad = master.detach() - trainer.tensors[name]
+    optimizer, dtype = torch.optim.SGD(masters.values(), lr=1), main_dtype(workload.specs)
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+    before = _peak_bytes()
+    with Publisher(masters, dtype=dtype, optimizer=optimizer, transport="tcp") as publisher:
+        optimizer.step()
+        changed = publisher.publish().wait().changed
+        extra = _peak_bytes() - before
+    largest = max(t.numel() for t in floats.values()) * dtype.itemsize
+    return {"changed": changed, "extra_bytes": extra, "largest_bytes": largest}
+
+
+def _peak_bytes() -> int:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def _shards(model: Model, rank: int, ranks: int, dim_of: Callable[[str], int]) -> dict[str, Any]:
+    """Every tensor cut along one dimension, as evenly as it goes."""
+    shards: dict[str, Any] = {}
+    for name, tensor in model.tensors.items():
+        whole, offset = tensor.reshape(tensor.shape or 1), [0] * max(tensor.ndim, 1)
+        dim = min(dim_of(name), whole.ndim - 1)
+        offset[dim], end = (whole.shape[dim] * r // ranks for r in (rank, rank + 1))
+        shards[name] = place(
+            whole.narrow(dim, offset[dim], end - offset[dim]), Box(whole.shape, offset)
+        )
+    return shards
+
+
+def _resharding(workload: Workload, trainer: Model, engine: Model, world: World) -> Result:
+    """The last step, from trainer ranks that split rows to an engine that is tensor-parallel."""
+
+    def parallel_dim(name: str) -> int:
+        return int("o_proj" in name or "down_proj" in name)
+
+    for model in (trainer, engine):
+        workload.load(workload.steps - 2, model)
+    ranks = dist.get_world_size()
+    mine = _shards(trainer, world.rank, ranks, lambda _: 0)
+    with ExitStack() as stack:
+        publisher = stack.enter_context(Publisher(mine, encoding="compact", group=dist.group.WORLD))
+        subscribers = [
+            stack.enter_context(
+                Subscriber(_shards(engine, rank, ENGINE_RANKS, parallel_dim), publisher.address)
+            )
+            for rank in range(ENGINE_RANKS if world.rank == 0 else 0)
+        ]
+        for step in (workload.steps - 2, workload.steps - 1):
+            workload.load(step, trainer)
+            sent = _sync(publisher, subscribers, trainer, engine)
+            dist.barrier()
+    return {"trainer_ranks": ranks, "engine_ranks": ENGINE_RANKS, "resharded_bytes": sent}
