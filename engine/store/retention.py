@@ -30,8 +30,19 @@ def expired(names: list[Name], keep: int, is_sound: Callable[[Name], bool]) -> l
     return []
 
 
-def prune_versions(objects: Objects, keep: int, unfinished: Callable[[], Collection[str]]) -> None:
-    """`unfinished` gives the tokens of packs that are being written."""
+def is_stranded(names: list[Name]) -> bool:
+    """Whether the newest version follows from no anchor, as after someone deleted objects."""
+    reached = {NONE}
+    for name in sorted(names):
+        if name.base in reached:
+            reached.add(name.version)
+    return bool(names) and max(names).version not in reached
+
+
+def prune_versions(
+    objects: Objects, keep: int, unfinished: Callable[[], Collection[str]]
+) -> list[Name]:
+    """Returns what is left. `unfinished` gives the tokens of packs that are being written."""
     # In this order: a pack that has data and is no longer being written is listed, or has failed.
     tokens = set(filter(_TOKEN.fullmatch, objects.names("data"))).difference(unfinished())
     archive = Archive(objects)
@@ -39,8 +50,10 @@ def prune_versions(objects: Objects, keep: int, unfinished: Callable[[], Collect
     doomed = expired(archive.names, keep, lambda name: _is_sound(archive, name))
     for name in sorted(doomed, reverse=True):
         objects.remove(name.path)
-    for token in tokens - {name.token for name in set(archive.names).difference(doomed)}:
+    left = sorted(set(archive.names).difference(doomed))
+    for token in tokens - {name.token for name in left}:
         objects.clear(data_folder(token))
+    return left
 
 
 def prune_runs(store: Objects, current: RunFolder, keep: int) -> None:

@@ -27,7 +27,7 @@ from sparsesync.engine.link import Link
 from sparsesync.engine.network import Network
 from sparsesync.engine.store import retention
 from sparsesync.engine.store.archive import run_folders
-from sparsesync.engine.store.manifest import RunFolder, Strand
+from sparsesync.engine.store.manifest import Name, RunFolder, Strand
 from sparsesync.engine.store.objects import Objects, aside
 from sparsesync.engine.store.recorder import Recorder, Tap, Written
 from sparsesync.engine.transport.interface import Transport
@@ -225,22 +225,26 @@ class Writer:
         # Earlier runs go only once this one has a version to offer in their place.
         has_version = self._last is not None
 
-        def prune() -> None:
+        def prune() -> list[Name]:
             assert folder
             objects = store.within(str(folder))
-            retention.prune_versions(objects, policy.keep_versions, lambda: self._unfinished)
+            left = retention.prune_versions(objects, policy.keep_versions, lambda: self._unfinished)
             if has_version and not self._has_pruned_runs:
                 retention.prune_runs(store, folder, policy.keep_runs)
                 self._has_pruned_runs = True
+            return left
 
         self._is_tidy, self._is_pruning = True, True
         try:
-            await aside(prune, PRUNE_S, store.url)
+            left = await aside(prune, PRUNE_S, store.url)
         except Exception:
             self._is_tidy = False
             raise
         finally:
             self._is_pruning = False
+        if has_version and retention.is_stranded(left) and not self._is_anchor_due():
+            logger.warning("objects have been removed from %s; writing a new anchor", store.url)
+            self._unanchored = policy.anchor_every
 
     def _fail(self, task: str, reason: str) -> None:
         if task not in self._troubles:

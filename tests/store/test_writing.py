@@ -229,6 +229,18 @@ def test_retention_does_not_rest_on_a_broken_anchor(tmp_path):
     assert_holds(tmp_path, history, [1, 2, 3, 4, 5, 6])
 
 
+def test_a_store_that_is_emptied_during_a_run_gets_a_new_anchor(tmp_path, caplog):
+    weights, store = make_weights(rows=32), tmp_path / "store"
+    with publisher_of(weights, store) as publisher:
+        record(publisher, weights, 2)
+        store.rename(tmp_path / "moved")
+        history = record(publisher, weights, 1)
+        eventually(lambda: manifests(store, "000000003.anchor"))
+        history |= record(publisher, weights, 1)
+    assert "writing a new anchor" in caplog.text
+    assert_holds(store, history, [3, 4])
+
+
 def test_only_the_newest_runs_are_kept_and_only_once_there_is_a_new_version(tmp_path):
     weights = make_weights(rows=8)
     for _ in range(3):
