@@ -4,35 +4,34 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import secrets
-import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
 
 from sparsesync.bindings import aio
 from sparsesync.bindings.modules import weights_of
+from sparsesync.bindings.subscribing import Specs, checked_name, discover
 from sparsesync.control.access import TLS, Access
 from sparsesync.control.errors import DeadlineError, Error, MismatchError, UsageError
-from sparsesync.control.messages import MAX_NAME_LENGTH, Join
+from sparsesync.control.messages import Join
 from sparsesync.control.profile import Profile, load_profile
 from sparsesync.control.tasks import Signal
 from sparsesync.engine import settings
 from sparsesync.engine.failover import Roamer, sources_of
 from sparsesync.engine.gate import Gate
-from sparsesync.engine.layout import Catalog
-from sparsesync.engine.live import Live
 from sparsesync.engine.network import Network
 from sparsesync.engine.relay.intake import Intake, Relayed
 from sparsesync.engine.relay.outpost import Serving
 from sparsesync.engine.relay.station import Station
 from sparsesync.engine.store import is_store
 
+__all__ = ["Relay", "Specs", "host_copy"]
+
 logger = logging.getLogger("sparsesync")
 
-Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
 #: Before a store is read again, after an update from it failed.
 RETRY_S = 1.0
 #: A store does not record its runs' epochs. This one loses every tie.
@@ -50,13 +49,6 @@ def host_copy(specs: Specs, ties: dict[str, str]) -> dict[str, torch.Tensor]:
 
     own = {name: zeros(*spec) for name, spec in specs.items() if name not in ties}
     return {name: own[ties.get(name, name)] for name in specs}
-
-
-def _discover(catalog: Catalog) -> Live:
-    names = catalog.names
-    specs = {name: (catalog.shapes[i], catalog.dtype(i)) for i, name in enumerate(names)}
-    ties = {names[i]: names[p] for i, p in enumerate(catalog.primaries) if i != p}
-    return Live(weights_of(host_copy(specs, ties)), writable=True)
 
 
 class Relay:
@@ -83,11 +75,7 @@ class Relay:
     ) -> None:
         self._upstream, self._pool = upstream, pool
         self._sources = () if is_store(upstream) else sources_of(upstream)
-        default = f"relay-{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        self._name = default if name is None else name
-        for option, text in (("name", self._name), ("pool", pool)):
-            if not 0 < len(text) <= MAX_NAME_LENGTH:
-                raise UsageError(f"{option} must be text of 1 to {MAX_NAME_LENGTH} characters")
+        self._name = checked_name(name, pool, "relay-")
         settings.check_size(
             "bucket_size", bucket_size, settings.MIN_BUCKET_BYTES, settings.MAX_BUCKET_BYTES
         )
@@ -123,10 +111,8 @@ class Relay:
 
     async def _from_network(self, relayed: Callable[[Relayed], None]) -> None:
         join, changed = Join(self._name, secrets.token_hex(8), self._pool, 0, 1), Signal()
-        sources, gate = self._sources, Gate(changed)
-        follower = Roamer(
-            sources[0], join, self._network, gate, changed, _discover, (), sources=sources
-        )
+        sources, gate, make = self._sources, Gate(changed), partial(discover, host_copy)
+        follower = Roamer(sources[0], join, self._network, gate, changed, make, (), sources=sources)
         await Intake(follower, self._station, relayed).run()
 
     async def _from_store(self, relayed: Callable[[Relayed], None]) -> None:

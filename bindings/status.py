@@ -71,6 +71,7 @@ async def inquire(address: str, access: Access, timeout_s: float) -> Overview:
     import asyncio
 
     from sparsesync.control.channel import dial
+    from sparsesync.control.messages import Refused
     from sparsesync.control.overview import Inquire, Overview
 
     try:
@@ -87,6 +88,8 @@ async def inquire(address: str, access: Access, timeout_s: float) -> Overview:
                 await channel.wait_closed()
     except TimeoutError:
         raise DeadlineError(f"{address} did not answer in {timeout_s:g} s") from None
+    if isinstance(answer, Refused):
+        raise TransportError(f"{address} refused: {printable(answer.reason)}")
     if not isinstance(answer, Overview):
         raise TransportError(f"{address} answered with {type(answer).__name__}")
     return answer

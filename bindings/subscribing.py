@@ -8,7 +8,8 @@ import secrets
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
@@ -36,8 +37,26 @@ from sparsesync.engine.subscriber import SubscriberRank
 from sparsesync.engine.weights import Weights
 from sparsesync.engine.worker import Order
 
+Specs = dict[str, tuple[tuple[int, ...], torch.dtype]]
 #: Makes the weights from the publisher's shapes and dtypes, and its ties (alias to name).
-Factory = Callable[[dict[str, tuple[tuple[int, ...], torch.dtype]], dict[str, str]], Model]
+Factory = Callable[[Specs, dict[str, str]], Model]
+
+
+def discover(factory: Factory, catalog: Catalog) -> Live:
+    names = catalog.names
+    specs = {name: (catalog.shapes[i], catalog.dtype(i)) for i, name in enumerate(names)}
+    ties = {names[i]: names[p] for i, p in enumerate(catalog.primaries) if i != p}
+    return Live(weights_of(factory(specs, ties)), writable=True)
+
+
+def checked_name(name: str | None, pool: str, prefix: str = "") -> str:
+    """The name that was given, or one made up."""
+    if name is None:
+        name = f"{prefix}{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+    for option, text in (("name", name), ("pool", pool)):
+        if not isinstance(text, str) or not 0 < len(text) <= MAX_NAME_LENGTH:
+            raise UsageError(f"{option} must be text of 1 to {MAX_NAME_LENGTH} characters")
+    return name
 
 
 @dataclass(frozen=True)
@@ -97,11 +116,7 @@ class BaseSubscriber:
         else:
             sources = sources_of(address)
         settings.check_size("staging_size", staging_size)
-        if name is None:
-            name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        for option, text in (("name", name), ("pool", pool)):
-            if not isinstance(text, str) or not 0 < len(text) <= MAX_NAME_LENGTH:
-                raise UsageError(f"{option} must be text of 1 to {MAX_NAME_LENGTH} characters")
+        name = checked_name(name, pool)
         silence_s = settings.seconds("peer_timeout", peer_timeout)
         network = Network(Access.of(token, tls), transport, require, silence_s)
         ranks, changed = Group(group), Signal()
@@ -116,17 +131,11 @@ class BaseSubscriber:
             tensors = gate.live.catalog.names if gate.live else ()
             return _Introduction(name, pool, secrets.token_hex(8), tensors)
 
-        def discover(catalog: Catalog) -> Live:
-            names = catalog.names
-            specs = {n: (catalog.shapes[i], catalog.dtype(i)) for i, n in enumerate(names)}
-            ties = {names[i]: names[p] for i, p in enumerate(catalog.primaries) if i != p}
-            return Live(weights_of(model(specs, ties)), writable=True)  # type: ignore[operator]
-
         everyone = ranks.gather(_Introduction, introduce)
         leader = everyone[0]
         join = Join(leader.name, leader.instance, leader.pool, ranks.rank, ranks.ranks)
         names = {tensor for one in everyone for tensor in one.tensors}
-        common = join, network, gate, changed, discover, names
+        common = join, network, gate, changed, partial(discover, cast(Factory, model)), names
         if store:
             follower: Follower = StoreFollower(store.url, *common, store)
             self._rank: SubscriberRank = StoreRank(follower, staging_size)

@@ -8,12 +8,13 @@ import logging
 import math
 import socket
 import ssl
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
 from sparsesync.control import handshake, sockets, wire
 from sparsesync.control.access import TOKEN_VARIABLE, Access
 from sparsesync.control.errors import AccessError, Error, FormatError, TransportError, UsageError
+from sparsesync.control.messages import Refused
 from sparsesync.control.sockets import join_address, parse_address
 from sparsesync.control.stream import MIN_SILENCE_S, Stream
 
@@ -22,6 +23,8 @@ __all__ = ["Channel", "Listener", "dial", "join_address", "listen", "parse_addre
 HANDSHAKE_S = 30.0  # a crowd of TLS handshakes shares one core, and all of them finish late
 MAX_HANDSHAKE_BYTES = 512
 MAX_PENDING = 2048
+#: For each kind of token, so that read-only peers cannot lock a publisher out.
+MAX_CONNECTIONS = 1 << 16
 MAX_QUEUED_BYTES = 2 * wire.MAX_MESSAGE_BYTES
 READ_AHEAD_BYTES = 1 << 20
 READ_AHEAD_MESSAGES = 1024
@@ -86,6 +89,14 @@ class Channel:
                 self.send(handshake.Refused(str(error)))  # which also shows our version
             self.stream.close(error)
             raise TransportError(f"lost {self.peer}: {error}") from error
+
+    async def receive_within(self, timeout_s: float) -> object:
+        """For a message that is due at once. Heartbeats alone would keep the wait going."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await self.receive()
+        except TimeoutError:
+            raise TransportError(f"{self.peer} said nothing in {timeout_s:g} s") from None
 
     def close(self) -> None:
         """What was sent is still flushed, for a bounded time."""
@@ -233,6 +244,7 @@ class Listener:
         self._tasks: set[asyncio.Task[None]] = set()
         self._pending: dict[asyncio.Task[None], None] = {}  # in their handshake, oldest first
         self._flushing: set[asyncio.Task[None]] = set()
+        self._admitted = Counter[bool]()  # by whether they may publish
         self._warned: set[str] = set()
         self._closed = False
         self._watch()
@@ -299,13 +311,20 @@ class Listener:
             log.debug("no handshake with %s: %r", address, error)
             return
         self._pending.pop(task, None)
+        self._admitted[channel.may_publish] += 1
         try:
-            await self._on_channel(channel)
+            if self._admitted[channel.may_publish] > MAX_CONNECTIONS:
+                text = f"there are already {MAX_CONNECTIONS} connections"
+                self._warn("connections", f"refused {address}: {text} to {self.address}")
+                channel.send(Refused(text))
+            else:
+                await self._on_channel(channel)
         except Error as error:
             log.debug("the connection from %s ended: %s", address, error)
         except Exception:
             log.exception("the handler of the connection from %s failed", address)
         finally:
+            self._admitted[channel.may_publish] -= 1
             self._flushing.add(task)
             channel.close()
             await channel.wait_closed()

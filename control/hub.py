@@ -76,12 +76,7 @@ async def listen_alone(address: str, access: Access, silence_s: float) -> Listen
     hub = Hub()
 
     async def serve(channel: Channel) -> None:
-        try:
-            async with asyncio.timeout(silence_s):
-                first = await channel.receive()
-        except TimeoutError:
-            return
-        await hub.serve(channel, first)
+        await hub.serve(channel, await channel.receive_within(silence_s))
 
     return await listen(address, access, serve, silence_s=silence_s)
 

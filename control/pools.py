@@ -38,6 +38,12 @@ class Pool:
         return replace(self, **{key: parse_setting(key, v) for key, v in settings.items()})
 
 
+def check_transport(name: str, pool: Pool, offered: Collection[str]) -> None:
+    if pool.transport and pool.transport not in offered:
+        only = " and ".join(offered)
+        raise UsageError(f"pool {name!r} asks for {pool.transport}, but there is only {only}")
+
+
 def parse_setting(key: str, value: object) -> Any:
     """A setting as people write it. Raises UsageError, with the nearest valid spelling."""
     if key not in _PARSERS:

@@ -104,13 +104,13 @@ class Roamer(Follower):
                     break
 
     async def _inquire(self, source: str) -> Announce:
-        with contextlib.suppress(Error, TimeoutError):
+        with contextlib.suppress(Error):
             channel = await self.network.dial(source)
             try:
                 channel.send(Inquire())
-                async with asyncio.timeout(self.network.silence_s):
-                    if isinstance(overview := await channel.receive(), Overview):
-                        return overview.announce
+                overview = await channel.receive_within(self.network.silence_s)
+                if isinstance(overview, Overview):
+                    return overview.announce
             finally:
                 channel.close()
                 await channel.wait_closed()

@@ -23,7 +23,7 @@ from sparsesync.control.errors import (
 )
 from sparsesync.control.hub import Connection, Hub, Session
 from sparsesync.control.messages import NONE, Admitted, Announce, Offer, Open, Standing
-from sparsesync.control.pools import Pool
+from sparsesync.control.pools import Pool, check_transport
 from sparsesync.control.release import Release, next_number
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tally import Entry, Tally
@@ -107,7 +107,7 @@ class PublisherRank:
         device = capturer.live.devices[0]
         self._transports = await options.network.transports(device, self._listener.port)
         for name, pool in self._pools.items():
-            self._check_pool(name, pool)
+            check_transport(name, pool, self._transports)
         await capturer.start(
             order, self._share, self._bucket_bytes, options.history_bytes, options.pinned
         )
@@ -204,7 +204,7 @@ class PublisherRank:
 
     async def configure(self, name: str, changes: Mapping[str, object]) -> None:
         pool = self._pools.get(name, Pool()).updated(changes)
-        self._check_pool(name, pool)
+        check_transport(name, pool, self._transports)
         self._pools[name] = pool
         self._changed.notify()
 
@@ -333,11 +333,7 @@ class PublisherRank:
 
     async def _dispatch(self, channel: Channel) -> None:
         """One port serves the coordinator, links and TCP lanes: the first message says which."""
-        try:
-            async with asyncio.timeout(self._options.network.silence_s):
-                first = await channel.receive()
-        except TimeoutError:
-            return
+        first = await channel.receive_within(self._options.network.silence_s)
         tcp = self._transports.get("tcp")
         if isinstance(first, Open):
             await self._changed.until(lambda: self._source)
@@ -353,13 +349,6 @@ class PublisherRank:
             self._reported = progress
             self._tally.release(progress.begun)
             self._session.send(progress)
-
-    def _check_pool(self, name: str, pool: Pool) -> None:
-        if pool.transport and pool.transport not in self._transports:
-            offered = " and ".join(self._transports)
-            raise UsageError(
-                f"pool {name!r} asks for {pool.transport}, but there is only {offered}"
-            )
 
     @property
     def _is_alone(self) -> bool:

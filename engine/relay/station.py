@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
 import torch
 
 from sparsesync.control.channel import Channel, Listener, listen
-from sparsesync.control.errors import UsageError
 from sparsesync.control.messages import Offer, Refused
+from sparsesync.control.pools import check_transport
 from sparsesync.engine.network import Network
 from sparsesync.engine.relay.outpost import Outpost, Serving
 from sparsesync.engine.transport.interface import Transport
@@ -33,11 +32,7 @@ class Station:
         )
         self._transports = await network.transports(torch.device("cpu"), listener.port)
         for name, pool in self._serving.pools.items():
-            if pool.transport and pool.transport not in self._transports:
-                offered = " and ".join(self._transports)
-                raise UsageError(
-                    f"pool {name!r} asks for {pool.transport}, but there is only {offered}"
-                )
+            check_transport(name, pool, self._transports)
         return listener.address
 
     @contextlib.asynccontextmanager
@@ -60,11 +55,7 @@ class Station:
             await transport.close()
 
     async def _dispatch(self, channel: Channel) -> None:
-        try:
-            async with asyncio.timeout(self._network.silence_s):
-                first = await channel.receive()
-        except TimeoutError:
-            return
+        first = await channel.receive_within(self._network.silence_s)
         tcp = self._transports.get("tcp")
         if isinstance(first, Offer):
             channel.send(Refused("this is a relay, not a coordinator", final=True))

@@ -13,7 +13,7 @@ import tracemalloc
 import pytest
 
 from sparsesync.control import channel as channels
-from sparsesync.control import stream, wire
+from sparsesync.control import messages, stream, wire
 from sparsesync.control.access import Access, read_only_token
 from sparsesync.control.channel import dial, join_address, listen, parse_address
 from sparsesync.control.errors import FormatError, TransportError, UsageError
@@ -220,6 +220,26 @@ async def test_pending_handshakes_have_a_cap_and_a_deadline(monkeypatch):
             patch.setattr(channels, "HANDSHAKE_S", 0.1)
             async with raw_client(listener.port) as raw:
                 await raw.expect_end()
+
+
+async def test_read_only_connections_have_a_cap_that_leaves_room_for_a_publisher(monkeypatch):
+    monkeypatch.setattr(channels, "MAX_CONNECTIONS", 2)
+    writer, reader = Access.of("crowd"), Access.of(read_only_token("crowd"))
+    async with serving(writer, echo) as listener, contextlib.AsyncExitStack() as stack:
+
+        async def visit(access):
+            near = await dial(listener.address, access, silence_s=60)
+            stack.push_async_callback(hang_up, near)
+            near.send(Note())
+            return near, await near.receive()
+
+        visits = [await visit(access) for access in (reader, reader, reader, writer)]
+        refusal = messages.Refused("there are already 2 connections")
+        assert [answer for _, answer in visits] == [Note(), Note(), refusal, Note()]
+        await hang_up(visits[0][0])
+        async with asyncio.timeout(60):
+            while (await visit(reader))[1] != Note():
+                await asyncio.sleep(0.01)
 
 
 async def test_1024_subscribers_at_once_get_in_and_leave_no_descriptor():
