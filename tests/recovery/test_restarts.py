@@ -115,6 +115,39 @@ def test_a_trainer_rank_that_dies_mid_publish_leaves_no_partial_version(start, a
     assert on_all(ranks, "publish")[0][WHOLE] == engine.update()
 
 
+def test_a_publish_that_fails_on_one_rank_makes_no_mixture_and_the_next_recovers(start, tmp_path):
+    ranks = start_group(start, Trainer, tmp_path, profile={"default": {"staleness": 1}})
+    engine = start(Engine, ranks[0].address())
+    on_all(ranks, "wait_for", 1)
+    held = on_all(ranks, "publish")[0][WHOLE]
+
+    def assert_unmoved():
+        assert engine.attempt(0.3) == (held, "DeadlineError")
+
+    def recover(version):
+        truth, other = on_all(ranks, "publish")
+        assert truth == other and truth[WHOLE][1] == version
+        assert engine.update() == truth[WHOLE]
+        assert [report.committed for report in on_all(ranks, "wait")] == [["engine"]] * 2
+        return truth[WHOLE]
+
+    with pytest.raises(KeyboardInterrupt):
+        ranks[1].interrupt_publish()
+    assert engine.update() == held
+    ranks[0].publish()
+    assert_unmoved()
+    held = recover(3)
+
+    for where, version in (("prepare", 6), ("capture", 9)):
+        # In turn, so that both ranks have captured equally often, though never the same weights.
+        for failing, other in (ranks, reversed(ranks)):
+            other.publish()
+            with pytest.raises(RuntimeError, match="out of memory"):
+                failing.fail_to_publish(where)
+            assert_unmoved()
+        held = recover(version)
+
+
 @pytest.mark.parametrize("stopped", ["trainer", "engine"])
 def test_heartbeats_catch_a_stopped_peer_and_it_recovers(start, stopped):
     patience = {"peer_timeout": 2}

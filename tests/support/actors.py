@@ -12,6 +12,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import psutil
 import torch
@@ -112,7 +113,8 @@ class Trainer(Actor):
         group, rank, ranks = _join(group)
         self._weights, self._seed = make_weights(seed, rows), seed << 20
         options = {"transport": "ucx", "bucket_size": BUCKET, "group": group, **options}
-        self._publisher = sparsesync.Publisher(Rows(self._weights, rank, ranks), **options)
+        self._rows = Rows(self._weights, rank, ranks)
+        self._publisher = sparsesync.Publisher(self._rows, **options)
 
     def address(self):
         return self._publisher.address
@@ -145,6 +147,31 @@ class Trainer(Actor):
             capture(history, step, tools, die)
 
         History.capture = dying
+
+    def fail_to_publish(self, where):
+        """One publish() that raises: as it prepares, or after the first batch of its capture."""
+        capture = History.capture
+
+        def fail():
+            raise RuntimeError("the trainer is out of memory")
+
+        def failing(history, step, tools, advanced):
+            capture(history, step, tools, lambda: (advanced(), fail()))
+
+        places = {"prepare": (self._rows, fail), "capture": (History, failing)}
+        with mock.patch.object(places[where][0], where, places[where][1]):
+            self.publish()
+
+    def interrupt_publish(self):
+        """Ctrl-C while a publish() waits for a staleness bound."""
+
+        def interrupt():
+            while not self._publisher._rank._turn.locked():
+                time.sleep(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+        threading.Thread(target=interrupt, daemon=True).start()
+        self.publish()
 
     def close(self):
         self._publisher.close()
