@@ -128,6 +128,10 @@ class Coordinator:
         if (old := run.peers.get(offer.rank)) is not None:
             sends += [(old, Refused("this rank has connected again")), *self.lose(old)]
         before = run.describe()
+        if offer.epoch > run.epoch:
+            # A rank that never heard its epoch was given a later one, by an earlier coordinator.
+            run.epoch = offer.epoch
+            sends += [(other, Admitted(run.epoch)) for other in self._publishers]
         run.admit(peer, offer)
         self._publishers[peer] = offer.rank
         sends += [(peer, m) for m in (Admitted(run.epoch), run.announce, *self.standings())]

@@ -35,6 +35,8 @@ class Member:
             self._left[self.run.run] = self.run.epoch
             if len(self._left) > MAX_LEFT_RUNS:
                 del self._left[next(iter(self._left))]
+        elif self.run and self.run.epoch > run.epoch:
+            run = replace(run, epoch=self.run.epoch)
         if self.status.run != run.run:
             self.announce, self.status, self._rejected = Announce(run.run), Status(run.run), NONE
         self.run = run

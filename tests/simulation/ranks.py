@@ -134,10 +134,13 @@ class EngineRank(Node):
         elif isinstance(message, Outcome):
             self._voter.hear(message)
         elif isinstance(message, Run):
+            followed = self.member.announce.run
             if not self.member.follow(message):
                 return self.hang_up()
-            promise(message.epoch >= self._epoch, "it follows a stale trainer", self, message)
-            self._epoch = message.epoch
+            # A restarted coordinator may know a lower epoch for the run that is being followed.
+            epoch = self.member.run.epoch if message.run == followed else message.epoch
+            promise(epoch >= self._epoch, "it follows a stale trainer", self, message)
+            self._epoch = epoch
             self.member.link("simulated")
         self._tell()
 

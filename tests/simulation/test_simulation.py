@@ -11,7 +11,7 @@ from sparsesync.control import coordinator
 from sparsesync.control.ballots import Ballots
 from sparsesync.control.coordinator import Coordinator
 from sparsesync.control.member import Member
-from sparsesync.control.messages import Offer, Outcome, Refused, Run
+from sparsesync.control.messages import Admitted, Join, Offer, Outcome, Refused, Run
 from sparsesync.control.runs import RunRecord
 from sparsesync.control.voter import Voter
 
@@ -54,6 +54,19 @@ def test_a_superseded_trainer_that_never_heard_its_epoch_is_still_fenced_off():
     for peer, run in enumerate(["old", "new", "old"]):
         sends = hub.receive(peer, Offer(run, 0, 0, 1, "", b""), may_publish=True, now_ns=1)
     assert sends == [(2, Refused("a newer run, new, has taken over", final=True))]
+
+
+def test_a_run_whose_ranks_heard_different_epochs_keeps_the_highest():
+    hub, member = Coordinator(), Member()
+    hub.receive(0, Join("engine", "instance", "default", 0, 1), may_publish=False, now_ns=1)
+    for rank, epoch in enumerate((100, 300)):
+        offer = Offer("run", epoch, rank, 2, "127.0.0.1:1", b"")
+        sends = hub.receive(1 + rank, offer, may_publish=True, now_ns=1)
+    told = {peer: m for peer, m in sends if isinstance(m, Admitted | Run)}
+    assert [told[peer].epoch for peer in range(3)] == [300] * 3
+    assert member.follow(told[0]) and member.follow(replace(told[0], epoch=100))
+    assert not member.follow(replace(told[0], run="stale", epoch=200))
+    play(41339)
 
 
 def wrap(patch, cls, name, wrapper):
