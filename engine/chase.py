@@ -7,10 +7,11 @@ import time
 
 from sparsesync.control import agreement
 from sparsesync.control.errors import CommitError, DeadlineError
-from sparsesync.control.member import Version
+from sparsesync.control.member import Member, Version
 from sparsesync.control.messages import Ending
 from sparsesync.control.tasks import stop
 from sparsesync.engine.follower import Follower
+from sparsesync.engine.gate import Gate
 from sparsesync.engine.stager import Stager
 from sparsesync.engine.switch import all_names, check_ties, refresh
 from sparsesync.engine.transfer import Transfer
@@ -22,7 +23,7 @@ MAX_SETBACKS = 8
 async def stream(transfer: Transfer, stager: Stager, follower: Follower, timeout_s: float) -> None:
     """Write the transfer's target, or a later version on which the whole group has converged."""
     gate = follower.gate
-    await gate.run(transfer.stream)
+    await gate.run(lambda: begin(transfer, gate))
     while True:
         await _unless_stalled(transfer, stager, follower, timeout_s)
         target = transfer.target
@@ -40,6 +41,24 @@ async def stream(transfer: Transfer, stager: Stager, follower: Follower, timeout
         refresh(gate, lambda: all_names(transfer.tracks))
 
     await gate.run(finish)
+
+
+def begin(transfer: Transfer, gate: Gate) -> None:
+    """On the worker. The transfer may not have pulled anything yet."""
+    for track in transfer.tracks:
+        track.surveyed(gate.tools)
+    transfer.stream()
+
+
+async def pursue(transfer: Transfer, stager: Stager, member: Member) -> Ending:
+    """Pull until the target is complete or gone, or is ageing and has a successor.
+
+    Optimizer steps and failed captures age a version too, and bring no newer one to wait for.
+    """
+    while (ending := await stager.fetch(transfer, None)) is Ending.AGEING:
+        if min(member.announce.begun, member.announce.sealed) > transfer.target.number:
+            break
+    return ending
 
 
 async def _unless_stalled(
@@ -64,7 +83,7 @@ async def _chase(transfer: Transfer, stager: Stager, follower: Follower) -> None
     member, fewest, setbacks = follower.member, transfer.remaining + 1, 0
     while True:
         target = transfer.target
-        if await stager.fetch(transfer, None) is Ending.COMPLETE:
+        if await pursue(transfer, stager, member) is Ending.COMPLETE:
             return
         setbacks = 0 if transfer.remaining < fewest else setbacks + 1
         fewest = min(fewest, transfer.remaining)

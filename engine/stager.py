@@ -112,12 +112,7 @@ class Stager:
         backoff = Backoff()
         while transfer.target.run == self._member.announce.run:
             try:
-                ending, news = await transfer.fetch(budget), self._member.announce
-                # Optimizer steps and failed captures age a version too, and bring no newer one.
-                has_successor = min(news.begun, news.sealed) > transfer.target.number
-                if ending is not Ending.AGEING or has_successor:
-                    return ending
-                continue
+                return await transfer.fetch(budget)
             except UnusableLinkError:
                 raise
             except TransportError as error:

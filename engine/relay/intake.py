@@ -17,7 +17,7 @@ from sparsesync.control import wire
 from sparsesync.control.member import Version
 from sparsesync.control.messages import NONE, Ending
 from sparsesync.control.tasks import together
-from sparsesync.engine.chase import MAX_SETBACKS
+from sparsesync.engine import chase
 from sparsesync.engine.follower import Follower, Wiring
 from sparsesync.engine.gate import Gate
 from sparsesync.engine.layout import Catalog
@@ -57,11 +57,6 @@ class _Forwarding(Transfer):
         # Drift needs no alarm here: segments that fail their check are simply pulled again.
         super().__init__(target, links, gate, lambda: None)
         self._overlap, self._complete = overlap, complete
-
-    def stream(self) -> None:
-        for track in self.tracks:
-            track.surveyed(self._gate.tools)
-        super().stream()
 
     async def _absorb(
         self, track: Track, segments: Ints, records: Table, data: torch.Tensor
@@ -142,7 +137,7 @@ class Intake:
             if transfer is None:
                 # What has arrived is kept: the next version needs only deltas for it.
                 outpost.abandon()
-                if (setbacks := setbacks + 1) == MAX_SETBACKS:
+                if (setbacks := setbacks + 1) == chase.MAX_SETBACKS:
                     logger.warning(
                         "versions leave the history of %s faster than they can be copied: "
                         "raise its history_size",
@@ -170,8 +165,8 @@ class Intake:
                 overlap,
                 lambda complete: captures.create_task(outpost.capture(complete)),
             )
-            await self._gate.run(transfer.stream)
-            ending = await self._stager.fetch(transfer, None)
+            await self._gate.run(lambda: chase.begin(transfer, self._gate))
+            ending = await chase.pursue(transfer, self._stager, self._member)
         is_whole = ending is Ending.COMPLETE and await self._stager.is_whole(target)
         return transfer if is_whole else None
 

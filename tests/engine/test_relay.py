@@ -76,11 +76,14 @@ def source_of(engine):
     return engine._rank.follower.address
 
 
-def test_a_tree_takes_each_update_once_and_serves_every_layout(site):
+def test_a_tree_takes_each_update_once_and_serves_every_layout(site, tmp_path):
     weights = make_weights()
     weights["head"] = weights["embed"]
-    trainer = site.trainer(weights)
-    root, _ = site.relay(trainer.address, name="root")
+    # Left to itself, each link picks its encoding by how fast it happens to look.
+    profile = tmp_path / "profile.toml"
+    profile.write_text('version = 1\n[pools.default]\nencoding = "compact"\n')
+    trainer = site.trainer(weights, profile=profile)
+    root, _ = site.relay(trainer.address, name="root", profile=profile)
     leaf, _ = site.relay(root, bucket_size="40KiB")
     tied, untied, split = zeros(weights), zeros(weights), zeros(weights)
     tied["head"] = tied["embed"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import sparsesync
+from sparsesync.engine import stager
 from sparsesync.engine.transfer import Transfer
 from support.actors import Engine, Trainer
 from support.proxy import Proxy
@@ -33,7 +34,7 @@ def test_four_missed_versions_arrive_as_one_smaller_delta(cut_off):
     trainer = make_weights()
     prompt, tardy = zeros(trainer), zeros(trainer)
     with (
-        connected(trainer, prompt, "ucx") as (publisher, punctual),
+        connected(trainer, prompt, "ucx", encoding="compact") as (publisher, punctual),
         Proxy(publisher.address) as proxy,
         sparsesync.Subscriber(tardy, proxy.address, name="late", transport="ucx") as late,
     ):
@@ -175,3 +176,15 @@ def test_a_join_goes_on_when_its_version_ages_and_no_newer_one_comes():
         assert history.is_ageing(history.tick_of(1))
         assert subscriber.stage(TIMEOUT).commit(TIMEOUT) == 1
         assert_same(engine, published)
+
+
+def test_an_update_can_stream_from_a_source_that_it_never_staged_from(monkeypatch):
+    """As when versions kept expiring, and then the trainer was replaced."""
+    monkeypatch.setattr(stager, "MAX_EXPIRED", 0)
+    trainer = make_weights(rows=16)
+    engine = zeros(trainer)
+    with connected(trainer, engine) as (publisher, subscriber):
+        publisher.publish()
+        staged = subscriber.stage(TIMEOUT)
+        assert staged.streaming and staged.commit() == 1
+        assert_same(engine, trainer)
