@@ -1,4 +1,4 @@
-"""Link into an empty site-packages what sparsesync requires with some extras, and nothing else."""
+"""Link into a site-packages what its sparsesync requires with some extras, and nothing else."""
 
 import sys
 from importlib.metadata import distribution
@@ -17,6 +17,7 @@ def requirements(name: str, extras: set[str], seen: set[tuple[str, str]]) -> Non
 
 
 def main(site: Path, extras: set[str]) -> None:
+    sys.path.insert(0, str(site))  # The requirements are those of the package under test.
     seen: set[tuple[str, str]] = set()
     requirements("sparsesync", extras, seen)
     for name in {name for name, _ in seen} - {"sparsesync"}:
