@@ -84,6 +84,8 @@ def run(model: str | None, steps: int, lr: float) -> None:
             f"{printable(policy.name)}: {number(elements / 1e6)} M parameters on {device.type}, "
             f"{size(elements * SERVING_DTYPE.itemsize)} in bf16.\n"
             f"GRPO on sums, AdamW at {lr:g} on an fp32 master; {ROLLOUTS} rollout processes.\n"
+            "They start from the same weights, so joining sends next to nothing.\n",
+            flush=True,
         )
 
         token = secrets.token_hex(16)
@@ -106,7 +108,7 @@ def run(model: str | None, steps: int, lr: float) -> None:
             rollout.receive(TIMEOUT_S)
         publisher.wait_for_subscribers(ROLLOUTS, timeout=TIMEOUT_S)
 
-        print(ROW.format(*HEADINGS))
+        print(ROW.format(*HEADINGS), flush=True)
         sent = dense = 0
         for step in range(steps + 1):
             reward = None
