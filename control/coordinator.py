@@ -181,7 +181,7 @@ class Coordinator:
         standing = self._standing(group)
         status = standing.status
         versions = status.staged, status.committed, status.failed
-        gist = status.linked, versions, status.reason, status.route
+        gist = status.linked, versions, status.reason, status.route, status.superseded
         # A group that is gone is always reported, so that publishers can forget it.
         if gist == group.told and group.peers:
             return []
@@ -208,6 +208,7 @@ class Coordinator:
             sum(s.copied_bytes for s in whole),
             max(s.pause_s for s in whole),
             ", ".join(sorted({s.route for s in whole} - {""})),
+            any(s.superseded for s in known.values()),
         )
         owed = any(known[r].committed > status.committed for r in group.left if r in known)
         left = bool(group.left) and not (owed and group.peers)

@@ -76,6 +76,8 @@ class Status:
     copied_bytes: int = 0
     pause_s: float = 0.0
     route: str = ""
+    #: It refuses this run, having followed a later one.
+    superseded: bool = False
 
 
 @message(20)

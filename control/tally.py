@@ -60,6 +60,8 @@ class Tally:
         #: For each subscriber, how many releases it need not answer for: those before it linked.
         self._excused: dict[str, int] = {}
         self.standings: dict[str, Standing] = {}
+        #: A subscriber that refuses this run. A restarted coordinator may not know to fence it off.
+        self.refused_by: str | None = None
         self._elements, self._dense_bytes = elements, dense_bytes
         self._entries: WeakValueDictionary[int, Entry] = WeakValueDictionary()
 
@@ -124,6 +126,8 @@ class Tally:
         name, status = standing.name, standing.status
         if status.run == self.run:
             self.standings[name] = standing
+            if status.superseded:
+                self.refused_by = name
             self._reached[name] = max(self._reached.get(name, NONE), status.committed)
             if status.committed != NONE or name not in self._excused:
                 self._excused[name] = max(self._releases - 1, 0)

@@ -108,6 +108,7 @@ class Follower:
             case Admitted():
                 self.trouble = self._barred = None
             case Run() if not self.member.follow(message):
+                self._session.send(Status(message.run, superseded=True))
                 raise TransportError(f"{self.address} serves a run that has been superseded")
             case Announce():
                 self.member.hear(message)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import secrets
 import socket
 import time
@@ -40,6 +41,8 @@ from sparsesync.engine.source import Source
 from sparsesync.engine.transport.interface import Transport
 from sparsesync.engine.transport.tcp import Attach, TcpTransport
 from sparsesync.engine.worker import Order, Worker
+
+logger = logging.getLogger("sparsesync")
 
 _WILDCARDS = ("0.0.0.0", "::")
 
@@ -291,6 +294,8 @@ class PublisherRank:
             case Admitted():
                 self._epoch, self._unreachable = message.epoch, None
             case Standing():
+                if message.status.superseded and self._tally.refused_by is None:
+                    logger.error("%s", _superseded(message.name))
                 self._tally.hear(message, time.monotonic())
             case Announce() if message.run == self.run:
                 self._tally.announce(message)
@@ -356,4 +361,11 @@ class PublisherRank:
         return self._group.ranks == 1 and not self._options.min_changed
 
     def _troubles(self) -> list[str]:
-        return [printable(str(self._unreachable))] if self._unreachable else []
+        troubles = [printable(str(self._unreachable))] if self._unreachable else []
+        if self._tally.refused_by is not None:
+            troubles.append(_superseded(self._tally.refused_by))
+        return troubles
+
+
+def _superseded(name: str) -> str:
+    return printable(f"{name} has followed a later run, and refuses this one: restart this trainer")

@@ -148,6 +148,12 @@ class Node:
             connection.sever()
             self.disconnect(connection)
 
+    def leave(self):
+        """An orderly close, which gives what has been sent time to arrive."""
+        if connection := self.connection:
+            self.disconnect(connection)
+            self.fabric.after(0.05, connection.sever)
+
     def disconnect(self, connection):
         if connection is self.connection:
             self.fabric.note(self, "is disconnected")

@@ -4,7 +4,7 @@ from simulation.fabric import PEER_TIMEOUT_S, Node
 from sparsesync.control import agreement
 from sparsesync.control.errors import CommitError
 from sparsesync.control.member import Member, Version
-from sparsesync.control.messages import Admitted, Announce, Offer, Outcome, Run, Standing
+from sparsesync.control.messages import Admitted, Announce, Offer, Outcome, Run, Standing, Status
 from sparsesync.control.release import Release
 from sparsesync.control.tally import Tally
 from sparsesync.control.voter import Voter
@@ -136,7 +136,8 @@ class EngineRank(Node):
         elif isinstance(message, Run):
             followed = self.member.announce.run
             if not self.member.follow(message):
-                return self.hang_up()
+                self.send(Status(message.run, superseded=True))
+                return self.leave()
             # A restarted coordinator may know a lower epoch for the run that is being followed.
             epoch = self.member.run.epoch if message.run == followed else message.epoch
             promise(epoch >= self._epoch, "it follows a stale trainer", self, message)

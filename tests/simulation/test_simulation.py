@@ -11,8 +11,9 @@ from sparsesync.control import coordinator
 from sparsesync.control.ballots import Ballots
 from sparsesync.control.coordinator import Coordinator
 from sparsesync.control.member import Member
-from sparsesync.control.messages import Admitted, Join, Offer, Outcome, Refused, Run
+from sparsesync.control.messages import Admitted, Join, Offer, Outcome, Refused, Run, Status
 from sparsesync.control.runs import RunRecord
+from sparsesync.control.tally import Tally
 from sparsesync.control.voter import Voter
 
 
@@ -67,6 +68,16 @@ def test_a_run_whose_ranks_heard_different_epochs_keeps_the_highest():
     assert member.follow(told[0]) and member.follow(replace(told[0], epoch=100))
     assert not member.follow(replace(told[0], run="stale", epoch=200))
     play(41339)
+
+
+def test_a_stale_trainer_that_nobody_can_fence_off_is_told():
+    hub, tally = Coordinator(), Tally("stale", 0, 0)
+    hub.receive(0, Offer("stale", 100, 0, 1, "127.0.0.1:1", b""), may_publish=True, now_ns=1)
+    for message in Join("engine", "instance", "default", 0, 2), Status("stale", superseded=True):
+        sends = hub.receive(1, message, may_publish=False, now_ns=1)
+    tally.hear(dict(sends)[0], 0)
+    assert tally.refused_by == "engine"
+    play(93989)
 
 
 def wrap(patch, cls, name, wrapper):

@@ -95,7 +95,7 @@ class World:
         go, and let it publish."""
         self.frailty = self.fabric.mischief = 0.0
         self.fabric.run(1.5 + 2 * PEER_TIMEOUT_S)
-        if any(rank.dismissed or not rank.alive for rank in self.trainer):
+        if any(rank.dismissed or rank.tally.refused_by or not rank.alive for rank in self.trainer):
             self.start_trainer(len(self.trainer))
         self.publish(self.trainer)
         self.fabric.run(0.2)
