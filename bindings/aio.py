@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Literal, Self
 
 from sparsesync.bindings.publishing import BasePublisher, BaseUpdate
 from sparsesync.bindings.subscribing import BaseStaged, BaseSubscriber
+from sparsesync.control.errors import UsageError
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tasks import finished
 from sparsesync.engine.runtime import Call
@@ -48,7 +50,12 @@ class Update(BaseUpdate):
 
 class Publisher(BasePublisher, _Lifetime):
     async def publish(self, version: int | None = None, *, timeout: float | None = None) -> Update:
-        await self._ready()
+        try:
+            await self._ready()
+        except asyncio.CancelledError:
+            with contextlib.suppress(UsageError):  # The other ranks may go ahead with this number.
+                self._rank.claim(version)
+            raise
         return Update(self, await self._publish(version, timeout).awaited())
 
     async def configure(self, pool: str = "default", **settings: object) -> None:

@@ -149,9 +149,9 @@ class BasePublisher:
         called_s = time.monotonic()
         settings.check_size("version", version)
         self._runtime.check_open()
-        timeout_s = settings.seconds("timeout", timeout)
         version = self._rank.claim(None if version is None else int(version))
         try:
+            timeout_s = settings.seconds("timeout", timeout)
             order = self._rank.capturer.prepare()
         except BaseException:
             self._runtime.call(lambda: self._rank.forgo(version))

@@ -19,7 +19,7 @@ from sparsesync.engine.ownership import Share
 from sparsesync.engine.region import Region
 from sparsesync.engine.shelf import Shelf
 from sparsesync.engine.worker import Toolbox
-from sparsesync.kernels.interface import Changes
+from sparsesync.kernels.interface import UNLISTED, Changes
 
 MAX_STEPS = 64
 
@@ -82,7 +82,13 @@ class History:
             kernels = tools[shelf.region.device]
             for index, (batch, new) in enumerate(shelf.region.read(kernels, shelf.batch_bytes)):
                 with shelf.locks[index], trace.span("capture"):
-                    log = shelf.advance(kernels, batch, new, self.room(step, shelf))
+                    try:
+                        log = shelf.advance(kernels, batch, new, self.room(step, shelf))
+                    except BaseException:
+                        # The batch may have moved on all the same, and then has no way back.
+                        lost = Changes.none(len(new), shelf.region.device, UNLISTED)
+                        self.record(step, shelf, index, lost)
+                        raise
                     self.record(step, shelf, index, log)
                 advanced()
         changed, self._changed = self._changed, 0

@@ -11,6 +11,7 @@ import torch
 import sparsesync
 from sparsesync.engine import trace
 from sparsesync.engine.encoder import Encoder
+from sparsesync.kernels.host.backend import HostKernels
 from support.syncing import (
     TIMEOUT,
     assert_same,
@@ -243,3 +244,24 @@ def test_importing_the_package_starts_and_loads_nothing():
         assert not {"torch", "ucxx", "cupy", "transformers"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+def test_a_capture_that_fails_after_advancing_never_serves_its_bits_as_the_last_version(
+    monkeypatch,
+):
+    def out_of_memory(*_):
+        raise MemoryError
+
+    trainer = make_weights()
+    engine = zeros(trainer)
+    with connected(trainer, engine) as (publisher, subscriber):
+        publisher.publish()
+        step(trainer, 1)
+        with monkeypatch.context() as patch, pytest.raises(MemoryError):
+            patch.setattr(HostKernels, "_allocate", out_of_memory)
+            publisher.publish()
+        with pytest.raises(sparsesync.DeadlineError):
+            subscriber.update(0.5)
+        assert subscriber.version is None
+        sync(publisher, subscriber)
+        assert_same(engine, trainer)

@@ -87,6 +87,8 @@ def test_a_stale_trainer_that_reaches_a_restarted_coordinator_first_is_refused(s
         old_line.heal()
         stale.publish()
         eventually(lambda: "superseded" in why_late(engine))
+        with pytest.raises(sparsesync.DeadlineError, match="engine has followed a later run"):
+            stale.wait_for(1, timeout=3)
         assert engine.holding() == held
         new_line.heal()
         assert fresh.publish()[WHOLE] == engine.update()
@@ -138,7 +140,7 @@ def test_a_publish_that_fails_on_one_rank_makes_no_mixture_and_the_next_recovers
     assert_unmoved()
     held = recover(3)
 
-    for where, version in (("prepare", 6), ("capture", 9)):
+    for where, version in (("prepare", 6), ("capture", 9), ("seconds", 12)):
         # In turn, so that both ranks have captured equally often, though never the same weights.
         for failing, other in (ranks, reversed(ranks)):
             other.publish()

@@ -21,6 +21,7 @@ import torch.distributed as dist
 import sparsesync
 from sparsesync.bindings.serve import serve
 from sparsesync.control.messages import Offer
+from sparsesync.engine import settings
 from sparsesync.engine.history import History
 from sparsesync.engine.publisher import PublisherRank
 from sparsesync.engine.transfer import Transfer
@@ -149,7 +150,7 @@ class Trainer(Actor):
         History.capture = dying
 
     def fail_to_publish(self, where):
-        """One publish() that raises: as it prepares, or after the first batch of its capture."""
+        """One publish() that raises: at its checks, as it prepares, or in mid-capture."""
         capture = History.capture
 
         def fail():
@@ -158,7 +159,11 @@ class Trainer(Actor):
         def failing(history, step, tools, advanced):
             capture(history, step, tools, lambda: (advanced(), fail()))
 
-        places = {"prepare": (self._rows, fail), "capture": (History, failing)}
+        places = {
+            "seconds": (settings, lambda *_: fail()),
+            "prepare": (self._rows, fail),
+            "capture": (History, failing),
+        }
         with mock.patch.object(places[where][0], where, places[where][1]):
             self.publish()
 
