@@ -45,8 +45,7 @@ Factory = Callable[[Specs, dict[str, str]], Model]
 def discover(factory: Factory, catalog: Catalog) -> Live:
     names = catalog.names
     specs = {name: (catalog.shapes[i], catalog.dtype(i)) for i, name in enumerate(names)}
-    ties = {names[i]: names[p] for i, p in enumerate(catalog.primaries) if i != p}
-    return Live(weights_of(factory(specs, ties)), writable=True)
+    return Live(weights_of(factory(specs, catalog.ties)), writable=True)
 
 
 def checked_name(name: str | None, pool: str, prefix: str = "") -> str:

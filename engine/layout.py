@@ -80,6 +80,11 @@ class Catalog:
     def dtype(self, tensor: int) -> torch.dtype:
         return _DTYPES[self.dtypes[tensor]]
 
+    @property
+    def ties(self) -> dict[str, str]:
+        """From each further name of a tensor to its first."""
+        return {self.names[i]: self.names[p] for i, p in enumerate(self.primaries) if i != p}
+
     def totals(self) -> tuple[int, int]:
         """The elements and bytes of a dense copy, with tied tensors counted once."""
         sizes = [(math.prod(self.shapes[i]), self.dtype(i).itemsize) for i in set(self.primaries)]
@@ -91,10 +96,15 @@ class Catalog:
         One name of a tied tensor is enough. `theirs` says where this catalog is from.
         """
         lines = []
-        for name, shape, dtype in zip(other.names, other.shapes, other.dtypes, strict=True):
-            i = self.index.get(name)
-            if i is None:
-                lines.append(f"{name}: not in {theirs}")
+        met = {
+            p for name, p in zip(other.names, other.primaries, strict=True) if name in self.index
+        }
+        for name, shape, dtype, primary in zip(
+            other.names, other.shapes, other.dtypes, other.primaries, strict=True
+        ):
+            if (i := self.index.get(name)) is None:
+                if primary not in met:
+                    lines.append(f"{name}: not in {theirs}")
             elif (self.shapes[i], self.dtypes[i]) != (shape, dtype):
                 there = f"{self.dtypes[i]}{list(self.shapes[i])}"
                 lines.append(f"{name}: {dtype}{list(shape)}, but {there} in {theirs}")

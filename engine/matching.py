@@ -31,15 +31,18 @@ def match(catalog: Catalog, live: Live, group_names: Collection[str]) -> Match:
         raise MismatchError(listing("the subscriber's tensors do not match", lines))
 
     # A role is 0 for a tensor's first copy, k for its k-th further one, and -1 for a check.
-    targets = [catalog.primaries[catalog.index[name]] for name in ours.names]
+    targets = [
+        catalog.primaries[catalog.index[n]] if n in catalog.index else -1 for n in ours.names
+    ]
     roles = np.zeros(len(targets), np.int64)
     needed = np.ones(len(targets), bool)
     fed: dict[int, list[int]] = defaultdict(list)
     copies: dict[int, int] = defaultdict(int)
     for i, (storage, target) in enumerate(zip(ours.primaries, targets, strict=True)):
-        if target in fed[storage]:
+        if target < 0 or target in fed[storage]:  # Another of its names will do.
             needed[i] = False
-        elif fed[storage]:
+            continue
+        if fed[storage]:
             roles[i] = -1
         else:
             roles[i] = copies[target]

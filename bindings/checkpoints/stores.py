@@ -45,11 +45,10 @@ def checkout(url: str, wanted: str, out: Path, like: Path | None) -> int:
         name: torch.empty(catalog.shapes[i], dtype=catalog.dtype(i), device="meta")
         for i, name in enumerate(names)
     }
-    ties = {names[i]: names[p] for i, p in enumerate(catalog.primaries) if i != p}
     with writing.atomically(out, [], folder=is_folder) as draft:
         path = draft / "model.safetensors" if is_folder else draft
         nest = () if writing.is_torch_name(out) else None
-        result = Checkpoint([writing.blank_file(path, outlines, ties, nest)])
+        result = Checkpoint([writing.blank_file(path, outlines, catalog.ties, nest)])
         if like:
             writing.copy_companions(model_folder(like), draft)
         with progress("rebuilding", catalog.totals()[1]) as advance:

@@ -114,6 +114,17 @@ def test_tied_and_untied_heads(trainer_tied, engine_tied):
         assert (sent < 6.5 * changed) == (trainer_tied or engine_tied)
 
 
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_tied_receiver_needs_only_one_of_its_names(order):
+    trainer = make_weights()
+    engine = dict(order(with_head(make_weights(1), True).items()))
+    with connected(trainer, engine) as ends:
+        for seed in range(2):
+            step(trainer, seed)
+            sync(*ends)
+            assert_same(engine, with_head(trainer, True))
+
+
 def test_a_diverged_head_is_refused_by_a_tied_receiver():
     trainer, engine = with_head(make_weights(), False), with_head(make_weights(), True)
     with connected(trainer, engine) as (publisher, subscriber):
