@@ -125,7 +125,8 @@ def answer(result: Result, asked: Result) -> Result:
     width = result["dense_bytes"] / result["elements"]
     density = asked.get("density", result["changed"] / result["elements"])
     count, changed = asked.get("subscribers", 1), density * nbytes / width
-    rate, forms = asked.get("rate"), {}
+    rate: float | None = asked.get("rate")
+    forms = {}
     for form in cost_model.FORMS:
         path = cost_model.Path(rate, form, count, asked.get("rtt", 0.0))
         forms[form] = {

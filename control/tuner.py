@@ -31,7 +31,7 @@ FAR_S = 0.005
 PLAIN_WORK, PLAIN_WORK_RANGE = 0.6, (0.3, 0.8)
 #: Kernel times are the least of so many pulls, since noise only ever adds to them.
 REMEMBERED = 4
-MIN_GAIN, MIN_GAIN_S = 0.1, 0.002
+MIN_GAIN, MIN_GAIN_S = 0.07, 0.002
 
 
 @dataclass(frozen=True)

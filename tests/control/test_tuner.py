@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sparsesync.control.pools import MAX_DEPTH, Pool
@@ -55,6 +55,7 @@ def test_a_fast_link_starts_compact_and_is_plain_from_the_second_update():
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.floats(1, 5), st.floats(1, 5))
+@example(1.0, 2.7734375)
 def test_it_settles_near_the_better_form_whatever_came_before(first, second):
     link = Link(10**first * MBIT)
     link.updates(3)
