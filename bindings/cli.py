@@ -73,6 +73,8 @@ def main() -> None:
     """Run the command line. Expected failures become a message and a non-zero status."""
     logging.basicConfig(format="%(name)s: %(message)s")
     signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks for it to be ignored
+        signal.signal(signal.SIGHUP, _terminate)
     try:
         app(prog_name="sparsesync")
     except Error as error:

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sparsesync.control.errors import SyncError, UsageError
 from sparsesync.control.pools import Pool
@@ -27,16 +27,6 @@ logger = logging.getLogger("sparsesync")
 _POLL_S = 0.01
 #: How long `close()` watches a store fail, not counting the attempts in between.
 _FAILING_S = 0.5
-
-
-@dataclass(frozen=True, kw_only=True)
-class StoreReport(Report):
-    """The report of a publisher that has a store."""
-
-    #: This version, the later one that it was merged into, or None while the store has neither.
-    stored: int | None
-    #: Why the last attempt to write or prune failed; empty once one has succeeded.
-    store_error: str
 
 
 def store_pool(pools: dict[str, Pool], encoding: str) -> Pool:
@@ -134,13 +124,13 @@ class Storing:
             await asyncio.sleep(_POLL_S)
         return True
 
-    async def _extended(self, report: Report, entry: Entry) -> StoreReport:
+    async def _extended(self, report: Report, entry: Entry) -> Report:
         status, done = (await self._rank.status()).get(NAME), entry.committed.get(NAME)
         error = status.error if status else "its writer is not connected"
         if error and not done:
             report = replace(report, failed={NAME: error} | report.failed)
         stored = done.committed if done else None
-        return StoreReport(**vars(report), stored=stored, store_error=error)
+        return replace(report, stored=stored, store_error=error)
 
 
 def flush_at_exit(storing: Storing, runtime: Runtime) -> None:

@@ -32,6 +32,10 @@ class Report:
     held: bool
     #: How many versions each connected subscriber is behind.
     lag: dict[str, int]
+    #: With a store: this version, the later one that it was merged into, or None until then.
+    stored: int | None = None
+    #: Why the last attempt to write or prune the store failed; empty once one has succeeded.
+    store_error: str = ""
 
     def metrics(self) -> dict[str, float]:
         """Flat numbers for W&B or TensorBoard. Those of subscribers are of the worst one."""
