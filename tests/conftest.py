@@ -1,5 +1,10 @@
+import signal
+
 import pytest
 import torch
+
+# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

@@ -57,7 +57,13 @@ def step(weights, seed, density=0.01):
 
 @contextlib.contextmanager
 def connected(trainer, engine, transport="tcp", staging_size=None, **options):
-    """A publisher, and a subscriber called "engine" that has joined it."""
+    """A publisher, and a subscriber called "engine" that has joined it.
+
+    Left automatic, the bytes that are sent would follow the machine's load.
+    """
+    if "profile" not in options:
+        options.setdefault("encoding", "compact")
+        options["profile"] = {"default": {"compress": False}}
     with (
         sparsesync.Publisher(trainer, transport=transport, **options) as publisher,
         sparsesync.Subscriber(
