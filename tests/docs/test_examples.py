@@ -5,7 +5,6 @@ import contextlib
 import functools
 import json
 import re
-import secrets
 import subprocess
 import sys
 import urllib.request
@@ -79,9 +78,15 @@ def test_every_python_block_is_run():
     assert [found for found in blocks("python", "py", "pycon") if found not in claimed] == []
 
 
+def test_a_block_that_listens_beyond_loopback_names_its_token():
+    """It would be refused without one, which the tests' loopback addresses hide."""
+    listening = [(page, text) for page, text in blocks("python") if '"0.0.0.0:' in text]
+    assert [page for page, text in listening if "token" not in text.lower()] == []
+
+
 @runs("README.md", "sparsesync.Publisher(", "sparsesync.Subscriber(")
 def test_the_two_sides_as_two_processes(texts, tmp_path):
-    addresses, outputs = {7400: free_address()}, []
+    addresses = {7400: free_address()}
     with contextlib.ExitStack() as stack:
         processes = []
         for side, text in enumerate(texts):
@@ -194,8 +199,6 @@ def test_pools(texts, names):
     Path("tuning").mkdir()
     Path("tuning/profile.toml").write_text(block("tuning.md", "[pools.far]", ("toml",)))
     trainer = make_weights()
-    names["token"] = secrets.token_urlsafe(32)
-    names["read_only"] = sparsesync.read_only_token(names["token"])
     with two_models(names, trainer, engine := zeros(trainer)):
         run(texts[0], names, {7400: free_address()})
     publisher = names["publisher"]
@@ -267,7 +270,7 @@ def fsdp2(rank, text):
         return update
 
     shard = functools.partial(fully_shard, mesh=mesh_of(0, (WORLD,)))
-    names = presumed(model=model, fully_shard=shard, token=None)
+    names = presumed(model=model, fully_shard=shard)
     with mock.patch.object(sparsesync.Publisher, "publish", publish_to_an_engine):
         run(text, names, addresses)
     return model.layers[0].weight.to_local().shape[0]
@@ -326,7 +329,7 @@ def test_sharded_trainers(texts, ranks):
 @runs("trainers.md", "transforms.fp8(")
 def test_fp8(texts, names):
     model = nn.ModuleDict({"q_proj": nn.Linear(128, 128)})
-    names.update(model=model, group=None, token=None)
+    names.update(model=model, group=None)
     run(texts[0], names, {7400: free_address()})
     expected = served(model)
     weight = expected["q_proj.weight"].float()
