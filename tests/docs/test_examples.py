@@ -81,7 +81,7 @@ def test_every_python_block_is_run():
 def test_a_block_that_listens_beyond_loopback_names_its_token():
     """It would be refused without one, which the tests' loopback addresses hide."""
     listening = [(page, text) for page, text in blocks("python") if '"0.0.0.0:' in text]
-    assert [page for page, text in listening if "token" not in text.lower()] == []
+    assert [page for page, text in listening if not re.search("token=|_TOKEN", text)] == []
 
 
 @runs("README.md", "sparsesync.Publisher(", "sparsesync.Subscriber(")
