@@ -21,6 +21,8 @@ from sparsesync.control.pools import MAX_DEPTH, Pool
 DEFAULT_DEPTH = 4
 #: Heavy traffic of this size says enough about a link. Less will do if an update has no more.
 PROBE_BYTES = 384 << 10
+#: A busy host delays any bucket by milliseconds, so less time than this cannot show a slow link.
+NOISE_S = 0.025
 #: Pulls between probes. The gap doubles each time, until plain is chosen.
 FIRST_GAP, LAST_GAP = 4, 64
 #: Below this many bytes a second, compressing a full copy gains more than it costs.
@@ -51,6 +53,8 @@ class Parcel:
 class _Flow:
     nbytes: int = 0
     seconds: float = 0.0
+    #: The rate of the bucket that was delayed least.
+    fastest: float | None = None
 
     @property
     def rate(self) -> float | None:
@@ -77,7 +81,7 @@ class Tuner:
         self.why = "compact: the link and the kernels have not been measured"
         self._pull, self._pool, self._fixed = _Pull(), Pool(), "auto"
         self._heavy_rate: float | None = None
-        self._light_rate: float | None = None
+        self._light = _Flow()
         self._since_heavy, self._gap = 0, FIRST_GAP
         #: Of the latest sparse update: its plain size, and compact's share of that.
         self._plain_bytes, self._compact_share = 0, 1 / 7
@@ -100,7 +104,11 @@ class Tuner:
             self.why = f"{self._fixed}: as configured"
             return self._fixed
         best, self.why = self._choose(self._proven_rate)
-        return "plain" if self._pull.probe_bytes > 0 else best
+        pull = self._pull
+        is_unsure = (
+            "plain" in pull.covered and self._is_proven(pull) and pull.heavy.seconds < NOISE_S
+        )
+        return "plain" if pull.probe_bytes > 0 or is_unsure else best
 
     def packed(self, pack_s: float) -> None:
         self._pull.pack_s += pack_s
@@ -114,13 +122,15 @@ class Tuner:
     def arrived(self, parcel: Parcel, link_s: float, unpack_s: float) -> None:
         flow = self._pull.light if parcel.form == "compact" else self._pull.heavy
         flow.nbytes += parcel.wire_bytes
-        flow.seconds += max(link_s, parcel.paced_s)
+        if seconds := max(link_s, parcel.paced_s):
+            flow.seconds += seconds
+            flow.fastest = max(flow.fastest or 0, parcel.wire_bytes / seconds)
         self._pull.unpack_s += unpack_s
 
     @property
     def rate(self) -> float | None:
         """Bytes a second, as last seen."""
-        light = None if self._is_proven(self._pull) else self._light_rate
+        light = None if self._is_proven(self._pull) else self._light.rate
         return min(filter(None, (self._proven_rate, light, self._pool.rate)), default=None)
 
     def compresses(self) -> bool:
@@ -160,16 +170,16 @@ class Tuner:
         """At once if the light traffic is all that there has been. Seldom if that looks slow."""
         if self._choose(math.inf)[0] != "plain":
             return False
-        if self._choose(self._light_rate)[0] != "plain":
+        if self._choose(self._light.fastest)[0] != "plain":
             return self._since_heavy >= LAST_GAP
         return self._heavy_rate is None or self._since_heavy >= self._gap
 
     def _learn(self, pull: _Pull) -> None:
         self._since_heavy += 1
         if self._is_proven(pull):
-            self._heavy_rate, self._light_rate, self._since_heavy = pull.heavy.rate, None, 0
+            self._heavy_rate, self._light, self._since_heavy = pull.heavy.rate, _Flow(), 0
         elif pull.light.nbytes >= self._enough_bytes * self._compact_share:
-            self._light_rate = pull.light.rate
+            self._light = pull.light
         total = sum(pull.covered.values())
         plain_bytes = total - pull.covered.get("dense", 0)
         if 2 * plain_bytes <= total:

@@ -83,15 +83,10 @@ def check_records(records: Table, lengths: Ints, width: int, nbytes: int) -> Non
     if len(records) != len(lengths):
         raise ValueError(f"{len(records)} records for {len(lengths)} segments")
     size, count = records["size"].astype(np.int64), records["count"].astype(np.int64)
-    fits = np.select(
-        [records["form"] == form for form in (Form.PLAIN, Form.COMPACT, Form.DENSE)],
-        [
-            size == plain_size(count, width),
-            (count > 0) & (count <= 4 * (size - HEADER_BYTES)) & (size % 4 == 0),
-            (count == 0) & (size == lengths * width),
-        ],
-        False,
-    )
+    form, is_coded = records["form"], (count > 0) & (count <= 4 * (size - HEADER_BYTES))
+    fits = (form == Form.PLAIN) & (size == plain_size(count, width))
+    fits |= (form == Form.COMPACT) & is_coded & (size % 4 == 0)
+    fits |= (form == Form.DENSE) & (count == 0) & (size == lengths * width)
     fits &= (count <= lengths) & (size <= lengths * width)
     if not fits.all():
         raise ValueError(f"record {int(np.argmin(fits))} does not fit its segment")

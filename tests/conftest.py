@@ -3,7 +3,8 @@ import signal
 import pytest
 import torch
 
-# A shell starts background jobs with Ctrl-C ignored, and the tests' children would inherit that.
+# Background jobs and nohup start with these ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

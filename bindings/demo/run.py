@@ -91,7 +91,12 @@ def run(model: str | None, steps: int, lr: float) -> None:
         token = secrets.token_hex(16)
         publisher = stack.enter_context(
             sparsesync.Publisher(
-                policy.module, listen="127.0.0.1:0", dtype=SERVING_DTYPE, token=token
+                # Left to itself, it would spend more bytes to save time on a link this fast.
+                policy.module,
+                "127.0.0.1:0",
+                dtype=SERVING_DTYPE,
+                encoding="compact",
+                token=token,
             )
         )
         status("starting the rollouts")

@@ -1,5 +1,7 @@
 """The tuner against a simulated link: a token bucket, with kernels of fixed speeds."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import pytest
@@ -21,11 +23,13 @@ class Link:
     burst: int = 0
     pool: Pool = field(default_factory=Pool)
     tuner: Tuner = field(default_factory=Tuner)
+    #: What the hosts' scheduling adds to each bucket's time.
+    delays_s: Iterator[float] = field(default_factory=lambda: itertools.repeat(2e-5))
 
     def carry(self, parcel, kernel_s=0.0):
         self.tuner.packed(kernel_s)
         self.tuner.sent(parcel)
-        link_s = max(parcel.wire_bytes - self.burst, 0) / self.rate + 2e-5
+        link_s = max(parcel.wire_bytes - self.burst, 0) / self.rate + next(self.delays_s)
         self.tuner.arrived(parcel, link_s, kernel_s)
 
     def update(self, slowdown=1):
@@ -63,6 +67,11 @@ def test_it_settles_near_the_better_form_whatever_came_before(first, second):
     plain = link.updates(FIRST_GAP + 3)[-2:]
     form = "plain" if min(plain) > BUCKETS / 2 else "compact"
     assert seconds(form, link.rate) <= 1.12 * min(seconds(one, link.rate) for one in KERNEL_S)
+
+
+def test_busy_hosts_do_not_make_a_fast_link_look_slow():
+    link = Link(10_000 * MBIT, delays_s=itertools.cycle([0.009, 0.002, 0.0003, 0.003]))
+    assert link.updates(8)[1:] == [BUCKETS] * 7
 
 
 def test_a_drop_in_the_rate_changes_the_same_update():

@@ -46,7 +46,8 @@ def test_updates_arrive_exactly_and_in_place(transport, encoding):
             assert report.dense_bytes == nbytes(trainer)
             assert report.transports["engine"].startswith(transport)
             assert report.copied_bytes == {"engine": 0}
-            low, high = {"plain": (6, 6.3), "dense": (190, 210)}.get(encoding, (1, 1.8))
+            bounds = {"compact": (1, 1.8), "plain": (6, 6.3), "dense": (190, 210), "auto": (1, 6.3)}
+            low, high = bounds[encoding]  # Auto chooses between the sparse forms by measured times.
             assert low < report.wire_bytes["engine"] / changed < high
         assert (subscriber.version, subscriber.run) == (3, publisher.run)
     assert addresses == [t.data_ptr() for t in engine.values()]
