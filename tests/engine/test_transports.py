@@ -271,9 +271,11 @@ async def test_nothing_is_written_after_a_close_in_mid_transfer(kind, subscriber
             await receiving
         assert not buffer[-64:].any()
         buffer.zero_()
+        # Its send fails, or over shared memory may just return: no send proves a delivery.
+        pipe.send(0)
         os.kill(process.pid, signal.SIGCONT)
-        await asyncio.to_thread(process.join, 60)  # Its send fails, which ends it.
-        assert process.exitcode == 1
+        await asyncio.to_thread(process.join, 60)
+        assert process.exitcode in (0, 1)
         assert not buffer.any()
 
 
