@@ -88,7 +88,9 @@ def tune(
     options: dict[str, Any] = {
         "transport": transport,
         "token": read_token(token_file),
-        "tls": TLS(tls_certificate, tls_key, tls_ca) if tls_certificate or tls_ca else None,
+        "tls": TLS(tls_certificate, tls_key, tls_ca)
+        if tls_certificate or tls_key or tls_ca
+        else None,
     }
     with progress() as status:
         if join is not None:

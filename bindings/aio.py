@@ -13,6 +13,7 @@ from sparsesync.control.errors import UsageError
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tasks import finished
 from sparsesync.engine.runtime import Call
+from sparsesync.engine.settings import check_size
 
 
 class _Lifetime:
@@ -54,6 +55,7 @@ class Publisher(BasePublisher, _Lifetime):
             await self._ready()
         except asyncio.CancelledError:
             with contextlib.suppress(UsageError):  # The other ranks may go ahead with this number.
+                check_size("version", version)
                 self._rank.claim(version)
             raise
         return Update(self, await self._publish(version, timeout).awaited())

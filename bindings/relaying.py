@@ -28,8 +28,6 @@ from sparsesync.engine.relay.outpost import Serving
 from sparsesync.engine.relay.station import Station
 from sparsesync.engine.store import is_store
 
-__all__ = ["Relay", "Specs", "host_copy"]
-
 logger = logging.getLogger("sparsesync")
 
 #: Before a store is read again, after an update from it failed.

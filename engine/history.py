@@ -19,7 +19,8 @@ from sparsesync.engine.ownership import Share
 from sparsesync.engine.region import Region
 from sparsesync.engine.shelf import Shelf
 from sparsesync.engine.worker import Toolbox
-from sparsesync.kernels.interface import UNLISTED, Changes
+from sparsesync.kernels.interface import UNLISTED, Changes, Kernels
+from sparsesync.kernels.views import Views
 
 MAX_STEPS = 64
 
@@ -81,18 +82,24 @@ class History:
         for shelf, _ in self.shelves.values():
             kernels = tools[shelf.region.device]
             for index, (batch, new) in enumerate(shelf.region.read(kernels, shelf.batch_bytes)):
-                with shelf.locks[index], trace.span("capture"):
-                    try:
-                        log = shelf.advance(kernels, batch, new, self.room(step, shelf))
-                    except BaseException:
-                        # The batch may have moved on all the same, and then has no way back.
-                        lost = Changes.none(len(new), shelf.region.device, UNLISTED)
-                        self.record(step, shelf, index, lost)
-                        raise
-                    self.record(step, shelf, index, log)
+                self.advance(step, shelf, index, batch, new, kernels)
                 advanced()
         changed, self._changed = self._changed, 0
         return changed
+
+    def advance(
+        self, step: Step, shelf: Shelf, index: int, batch: slice, new: Views, kernels: Kernels
+    ) -> Changes:
+        """Take one batch's new values, and log what they replace."""
+        with shelf.locks[index], trace.span("capture"):
+            try:
+                log = shelf.advance(kernels, batch, new, self.room(step, shelf))
+            except BaseException:
+                # The batch may have moved on all the same, and then has no way back.
+                self.record(step, shelf, index, Changes.none(len(new), kernels.device, UNLISTED))
+                raise
+            self.record(step, shelf, index, log)
+        return log
 
     def room(self, step: Step, shelf: Shelf) -> int:
         """How many more of this shelf's elements the step may list."""

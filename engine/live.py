@@ -68,6 +68,7 @@ class Live:
                 names = sorted({entry[0] for entry in set(now) ^ set(self._description)})
                 heading = "tensors changed their name, order, shape, dtype, device or ties"
                 raise MismatchError(listing(heading, names))
+            self._whereabouts = None  # If this move is refused, the way back is a move too.
             self._locate(shards)
             self._whereabouts = found
             self.generation += 1

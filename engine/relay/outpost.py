@@ -20,7 +20,7 @@ from sparsesync.control.messages import Offer, Open, Standing
 from sparsesync.control.pools import Pool
 from sparsesync.control.release import Release
 from sparsesync.control.tasks import stop
-from sparsesync.engine import settings, trace
+from sparsesync.engine import settings
 from sparsesync.engine.capture import Capturer
 from sparsesync.engine.history import Step
 from sparsesync.engine.ownership import Description, divide
@@ -136,9 +136,7 @@ class Outpost:
             for number in np.flatnonzero(fresh):
                 shelf, index, batch = self._batches[number]
                 kernels, new = worker.tools[shelf.region.device], shelf.region.views[batch]
-                with shelf.locks[index], trace.span("capture"):
-                    log = shelf.advance(kernels, batch, new, history.room(step, shelf))
-                    history.record(step, shelf, index, log)
+                log = history.advance(step, shelf, index, batch, new, kernels)
                 self._changed += int(log.counts.sum())
                 loop.call_soon_threadsafe(advanced)
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from sparsesync.bindings.blocking import Publisher, Staged, Subscriber, Update
     from sparsesync.bindings.offline import diff, patch
     from sparsesync.control.access import TLS, read_only_token
-    from sparsesync.control.report import Report
+    from sparsesync.control.report import Report, SubscriberStatus
 
 __all__ = [
     "TLS",
@@ -38,6 +38,7 @@ __all__ = [
     "Staged",
     "StaleError",
     "Subscriber",
+    "SubscriberStatus",
     "SyncError",
     "TransportError",
     "Update",
@@ -53,7 +54,7 @@ _MODULES = {
     "bindings.blocking": ("Publisher", "Staged", "Subscriber", "Update"),
     "bindings.offline": ("diff", "patch"),
     "control.access": ("TLS", "read_only_token"),
-    "control.report": ("Report",),
+    "control.report": ("Report", "SubscriberStatus"),
 }
 
 

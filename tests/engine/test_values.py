@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import sparsesync
+from sparsesync.bindings.modules import weights_of
+from sparsesync.engine.live import Live
 from support.syncing import (
     TIMEOUT,
     assert_same,
@@ -200,6 +202,18 @@ def test_overlapping_views_are_refused_and_interleaved_ones_are_not():
     with connected(trainer, engine) as ends:
         sync(*ends)
     assert_same(engine, trainer)
+
+
+def test_a_move_that_was_refused_leaves_no_address_behind():
+    engine = {"a": torch.zeros(8), "b": torch.zeros(8)}
+    live, kept, memory = Live(weights_of(engine), writable=True), dict(engine), torch.zeros(9)
+    engine.update(a=memory[:8], b=memory[1:])
+    with pytest.raises(sparsesync.UsageError, match="share memory"):
+        live.pin()
+    engine.update(kept)
+    with live.pinned():
+        spans = live.spans(np.arange(2), live.boxes.offset, live.boxes.extent)
+    assert spans["address"].tolist() == [tensor.data_ptr() for tensor in kept.values()]
 
 
 def test_a_counter_that_changes_every_step_keeps_older_versions_available():
