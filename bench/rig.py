@@ -26,7 +26,8 @@ from sparsesync.bench.links import _identity, _run, _tool
 from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.bindings.demo.children import Channel, Child, serve
 from sparsesync.bindings.demo.display import Status
-from sparsesync.bindings.relaying import Relay, Specs, host_copy
+from sparsesync.bindings.relaying import Relay, host_copy
+from sparsesync.bindings.subscribing import Specs
 from sparsesync.control.errors import MismatchError, UsageError
 
 Result = dict[str, Any]

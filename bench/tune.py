@@ -121,7 +121,7 @@ def question(text: str) -> Result:
 
 def answer(result: Result, asked: Result) -> Result:
     """What is not given stays as it was measured. Every subscriber has a host like this one."""
-    nbytes: float = asked.get("size", result["dense_bytes"])
+    nbytes = asked.get("size") or result["dense_bytes"]
     width = result["dense_bytes"] / result["elements"]
     density = asked.get("density", result["changed"] / result["elements"])
     count, changed = asked.get("subscribers", 1), density * nbytes / width

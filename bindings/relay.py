@@ -100,14 +100,14 @@ async def _run(node: Relay, listen: str) -> None:
     import asyncio
     import signal
 
-    from sparsesync.control.tasks import together
+    from sparsesync.control.tasks import Together
 
     ending = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, ending.set)
     try:
         typer.echo(f"listening on {await node.open(listen)}")
-        async with together() as tasks:
+        async with Together() as tasks:
             running = tasks.create_task(node.run(_say))
             await ending.wait()
             running.cancel()

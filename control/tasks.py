@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -34,17 +34,53 @@ async def stop(*tasks: asyncio.Task[Any] | None) -> None:
     await finished(asyncio.gather(*running, return_exceptions=True))
 
 
-@contextlib.asynccontextmanager
-async def together() -> AsyncIterator[asyncio.TaskGroup]:
-    """A task group that raises its first error as it is, not inside an exception group."""
-    first = None
-    try:
-        async with asyncio.TaskGroup() as group:
-            yield group
-    except BaseExceptionGroup as errors:
-        first = errors.exceptions[0]
-    if first:
-        raise first
+class Together:
+    """A task group that raises its first error as it is, and never loses a cancellation.
+
+    asyncio's drops one that coincides with a child's error, and before Python 3.13 it also
+    miscounts them. A caller that retries after that error could then never be stopped.
+    """
+
+    async def __aenter__(self) -> Self:
+        parent = asyncio.current_task()
+        assert parent
+        self._parent, self._cancels = parent, parent.cancelling()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._failure: BaseException | None = None
+        self._is_ending = False
+        return self
+
+    def create_task(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            while self._tasks and error is None:
+                await asyncio.wait(self._tasks)
+        except asyncio.CancelledError:
+            pass  # Whose it was is told below.
+        self._is_ending = True
+        if self._failure:
+            self._parent.uncancel()
+        try:
+            if self._tasks:
+                await stop(*self._tasks)
+            if self._parent.cancelling() > self._cancels:
+                raise asyncio.CancelledError
+            if self._failure and (error is None or isinstance(error, asyncio.CancelledError)):
+                raise self._failure
+        finally:
+            self._failure = None  # Its traceback leads back here, and may hold buffers.
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if error and not self._failure and not self._is_ending:
+            self._failure = error
+            self._parent.cancel()
 
 
 class Signal:

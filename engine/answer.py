@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ import torch
 
 from sparsesync.control.errors import FormatError
 from sparsesync.control.messages import NONE, Ending, Pull, Want
-from sparsesync.control.tasks import Signal, together
+from sparsesync.control.tasks import Signal, Together
 from sparsesync.engine.buckets import Bucket, SendPool
 from sparsesync.engine.change import staged_sizes
 from sparsesync.engine.encoder import Encoder, Job
@@ -56,13 +55,13 @@ class Answer:
     _staged_bytes: int = 0
 
     async def give(self) -> Ending:
-        async with together() as sends:
+        async with Together() as sends:
             try:
                 return await self._stream(sends)
             except Gone:
                 return Ending.GONE
 
-    async def _stream(self, sends: asyncio.TaskGroup) -> Ending:
+    async def _stream(self, sends: Together) -> Ending:
         history, pull = self.supply.history, self.pull
         await self.supply.advanced.until(lambda: history.newest >= pull.version)
         if (target := history.tick_of(pull.version)) is None:
@@ -127,7 +126,7 @@ class Answer:
             self._vain_searches = self._vain_searches + 1 if (found == NONE).all() else 0
         return bases
 
-    async def _send(self, want: Want, job: Job, base: int, sends: asyncio.TaskGroup) -> int:
+    async def _send(self, want: Want, job: Job, base: int, sends: Together) -> int:
         """Start one bucket on its way. Returns its segment count, or 0 if it is over budget."""
         form = await self.outlet.ready()
         bucket, width = await self._pack(want.stream, job, base, form), job.recall.dtype.itemsize

@@ -14,7 +14,7 @@ from sparsesync.control.errors import AccessError, Error, FormatError, Transport
 from sparsesync.control.hub import Connection, Session
 from sparsesync.control.member import Member
 from sparsesync.control.messages import Admitted, Announce, Join, Leave, Open, Outcome, Run, Status
-from sparsesync.control.tasks import Backoff, Signal, stop, together
+from sparsesync.control.tasks import Backoff, Signal, Together, stop
 from sparsesync.control.voter import Voter
 from sparsesync.engine.buckets import ReceivePool
 from sparsesync.engine.gate import Gate
@@ -141,7 +141,7 @@ class Follower:
     async def _wire(self, run: Run, links: list[Link]) -> None:
         try:
             links += await self._plan(run)
-            async with together() as group:
+            async with Together() as group:
                 for link in links:
                     group.create_task(self._open(link))
         except Exception as error:

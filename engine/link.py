@@ -18,7 +18,7 @@ from sparsesync.control.channel import Channel, parse_address
 from sparsesync.control.errors import FormatError, TransportError, printable
 from sparsesync.control.messages import Credit, Done, Ending, Manifest, Open, Opened, Pull, Refused
 from sparsesync.control.pools import MAX_DEPTH, MAX_STREAMS
-from sparsesync.control.tasks import finished, stop, together
+from sparsesync.control.tasks import Together, finished, stop
 from sparsesync.engine.buckets import ReceivePool
 from sparsesync.engine.network import Network
 from sparsesync.engine.settings import DEPTH, MAX_BUCKET_BYTES
@@ -118,7 +118,7 @@ class Link:
         self._channel.send(pull)
         self.is_pulling = True
         try:
-            async with together() as landings:
+            async with Together() as landings:
                 while not isinstance(message := await self._next(), Done):
                     if not isinstance(message, Manifest):
                         raise FormatError(f"{type(message).__name__} is out of place")

@@ -15,7 +15,7 @@ from sparsesync.control.channel import Channel
 from sparsesync.control.errors import FormatError
 from sparsesync.control.messages import Credit, Manifest
 from sparsesync.control.pools import Pool
-from sparsesync.control.tasks import Signal, finished
+from sparsesync.control.tasks import Signal, Together, finished
 from sparsesync.control.tuner import Pacer, Parcel, Tuner
 from sparsesync.engine import trace
 from sparsesync.engine.buckets import Bucket
@@ -103,7 +103,7 @@ class Outlet:
         return form_of(self._encoding)
 
     async def send(
-        self, stream: int, segments: Ints, bucket: Bucket, width: int, sends: asyncio.TaskGroup
+        self, stream: int, segments: Ints, bucket: Bucket, width: int, sends: Together
     ) -> None:
         """Start sending. `bucket` is held until its last byte has left."""
         self._tuner.packed(bucket.pack_s)

@@ -16,7 +16,7 @@ from sparsesync.control.channel import Channel
 from sparsesync.control.errors import Error, FormatError, TransportError
 from sparsesync.control.messages import Credit, Done, Ending, Open, Opened, Pull, Refused
 from sparsesync.control.pools import Pool
-from sparsesync.control.tasks import Signal, together
+from sparsesync.control.tasks import Signal, Together
 from sparsesync.control.tuner import Pacer, Tuner
 from sparsesync.engine.answer import Answer, Layout, Supply
 from sparsesync.engine.buckets import SendPool
@@ -103,7 +103,7 @@ class Source:
             channel.send(Done(ending, outlet.copied_bytes - copied))
 
         answering: asyncio.Task[None] | None = None
-        async with together() as tasks:
+        async with Together() as tasks:
             while True:
                 message = await channel.receive()
                 if isinstance(message, Credit):
@@ -153,7 +153,7 @@ class Source:
         port = await transport.listen()
         channel.send(Opened(transport.name, port, first, self.bucket_bytes, tuple(more)))
         try:
-            async with asyncio.timeout(LANE_S), together() as group:
+            async with asyncio.timeout(LANE_S), Together() as group:
                 accepting = [group.create_task(accept(ticket)) for ticket in tickets]
         except TimeoutError:
             raise TransportError(f"{channel.peer} never opened its lane") from None

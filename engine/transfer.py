@@ -13,7 +13,7 @@ import torch
 from sparsesync.control.errors import TransportError
 from sparsesync.control.member import Version
 from sparsesync.control.messages import NONE, Ending, Pull, Want
-from sparsesync.control.tasks import together
+from sparsesync.control.tasks import Together
 from sparsesync.engine import trace
 from sparsesync.engine.change import Change, decode, staged_sizes
 from sparsesync.engine.gate import Gate
@@ -88,7 +88,7 @@ class Transfer:
         while asks := [(link, wants) for link in self._links if (wants := self._wants(link))]:
             asks, before = asks[:1] if alone else asks, self.remaining
             share = None if budget is None else (budget - self._staged_bytes) // len(asks)
-            async with together() as group:
+            async with Together() as group:
                 pulls = [
                     group.create_task(
                         link.pull(

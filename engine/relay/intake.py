@@ -16,7 +16,7 @@ import torch
 from sparsesync.control import wire
 from sparsesync.control.member import Version
 from sparsesync.control.messages import NONE, Ending
-from sparsesync.control.tasks import together
+from sparsesync.control.tasks import Together
 from sparsesync.engine import chase
 from sparsesync.engine.follower import Follower, Wiring
 from sparsesync.engine.gate import Gate
@@ -109,7 +109,7 @@ class Intake:
         follower, member, live = self._follower, self._member, self._gate.live
         assert member.run and live
         serving = self._station.serving(wiring.run, member.run.epoch, live.weights, self._answer)
-        async with serving as outpost, together() as tasks:
+        async with serving as outpost, Together() as tasks:
             self._outpost = outpost
             relaying = tasks.create_task(self._relay(outpost))
             try:
@@ -157,7 +157,7 @@ class Intake:
                 self._overlap = tracks, Overlap(outpost.shelves, tracks)
             return self._overlap[1]
 
-        async with together() as captures:
+        async with Together() as captures:
             transfer = _Forwarding(
                 target,
                 wiring.links,

@@ -21,7 +21,7 @@ import torch
 from sparsesync.control import wire
 from sparsesync.control.errors import FormatError, TransportError
 from sparsesync.control.messages import NONE, Ending, Open, Pull, Run, Want
-from sparsesync.control.tasks import Signal, finished, together
+from sparsesync.control.tasks import Signal, Together, finished
 from sparsesync.engine.buckets import ReceivePool
 from sparsesync.engine.chase import MAX_SETBACKS
 from sparsesync.engine.layout import Boxes, Catalog
@@ -124,7 +124,7 @@ class Recorder:
         """Bring every segment to `target`, or to a later `newest()`. Returns which it was."""
         fewest, setbacks = math.inf, 0
         while True:
-            async with together() as group:
+            async with Together() as group:
                 pulls = [group.create_task(self._pull(link, target)) for link in self.links]
             if not (remaining := int((self._versions != target).sum())):
                 return target

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sparsesync.control.tasks import together
+from sparsesync.control.tasks import Together
 from sparsesync.engine.delta import Mask, advance
 from sparsesync.engine.link import SLOWEST_RATE
 from sparsesync.engine.store.archive import Archive, Route, Step
@@ -70,7 +70,7 @@ async def fetch(
     while True:
         routes = await aside(search, SEARCH_S, url)
         wanted = {step for route in routes for step in route.steps}
-        async with together() as reads:
+        async with Together() as reads:
             for steps in _neighbours(sorted(wanted - bodies.keys())):
                 reads.create_task(read(steps))
         if wanted <= bodies.keys():

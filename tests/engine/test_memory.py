@@ -60,7 +60,7 @@ def test_ucx_is_handed_the_addresses_that_the_kernels_wrote_and_read(monkeypatch
 
         monkeypatch.setattr(owner, name, call)
 
-    trainer = make_weights(rows=1024)
+    trainer = make_weights(rows=2048)
     engine = clone(trainer)
     with connected(trainer, engine, "ucx", bucket_size=1 << 17, encoding="compact") as ends:
         sync(*ends)

@@ -15,7 +15,7 @@ from sparsesync.control import wire
 from sparsesync.control.access import Access
 from sparsesync.control.channel import dial, listen
 from sparsesync.control.messages import Manifest, Open, Opened, Pull, Run
-from sparsesync.control.tasks import together
+from sparsesync.control.tasks import Together
 from sparsesync.engine.ownership import Description
 from support.syncing import TIMEOUT, assert_same, clone, make_weights, step
 
@@ -64,7 +64,7 @@ class Meddler:
     async def serve(self, near):
         far = await dial(self._target, Access.of(None), silence_s=TIMEOUT)
         try:
-            async with together() as pumps:
+            async with Together() as pumps:
                 pumps.create_task(self._pump(near, far))
                 pumps.create_task(self._pump(far, near))
         finally:
