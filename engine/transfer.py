@@ -97,6 +97,9 @@ class Transfer:
                     )
                     for link, wants in asks
                 ]
+                # Finding many tensors takes a while, and is best done before a bucket waits for it.
+                if self.generation is None and self._gate.is_open:
+                    group.create_task(self._gate.run(lambda: None))
             endings = {pull.result() for pull in pulls}
             for ending in (Ending.GONE, Ending.AGEING):
                 if ending in endings and self.remaining:
