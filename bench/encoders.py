@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Protocol
@@ -126,6 +127,8 @@ class Fireworks:
     MODULE = "fireworks_delta_compression"
 
     def __init__(self) -> None:
+        # It races several encoders and drops the slower ones. Let all finish, for its fewest bytes.
+        os.environ.setdefault("ARC3_CANDIDATE_WAIT_MULTIPLIER", "1000")
         self.library = importlib.import_module(self.MODULE)
         warnings.filterwarnings("ignore", "The given buffer is not writable", module=self.MODULE)
 
