@@ -197,7 +197,7 @@ def test_a_store(texts, names):
 @runs("tuning.md", "publisher.configure(", ">>> ")
 def test_pools(texts, names):
     Path("tuning").mkdir()
-    Path("tuning/profile.toml").write_text(block("tuning.md", "[pools.far]", ("toml",)))
+    Path("tuning/profile.toml").write_text(block("tuning.md", "staleness = 2", ("toml",)))
     trainer = make_weights()
     with two_models(names, trainer, engine := zeros(trainer)):
         run(texts[0], names, {7400: free_address()})
