@@ -110,7 +110,7 @@ class Tuner:
         """Learn from the last pull, and start the next."""
         self._learn(self._pull)
         self._pull, self._pool, self._fixed = _Pull(), pool, pool.encoding or default
-        if self._fixed == "auto" and self._choose(self._heavy_rate)[0] == "plain":
+        if self._fixed == "auto" and self._choose(self._proven_rate)[0] == "plain":
             self._gap = FIRST_GAP
         elif self._fixed == "auto" and self._is_probe_due():
             self._pull.probe_bytes = self._enough_bytes
@@ -190,7 +190,12 @@ class Tuner:
 
     @property
     def _proven_rate(self) -> float | None:
-        return self._pull.heavy.rate if self._is_proven(self._pull) else self._heavy_rate
+        """That of the last heavy traffic, unless light traffic has since shown a slower link."""
+        if self._is_proven(self._pull):
+            return self._pull.heavy.rate
+        if self._heavy_rate and self._light.rate and self._light.seconds >= NOISE_S:
+            return min(self._heavy_rate, self._light.rate)
+        return self._heavy_rate
 
     def _is_probe_due(self) -> bool:
         """At once if the light traffic is all that there has been. Seldom if that looks slow."""

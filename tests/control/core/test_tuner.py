@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sparsesync.control.core.pools import MAX_DEPTH, Pool
-from sparsesync.control.core.tuner import FIRST_GAP, LAST_GAP, Pacer, SentBucket, Tuner
+from sparsesync.control.core.tuner import FIRST_GAP, LAST_GAP, REMEMBERED, Pacer, SentBucket, Tuner
 
 MBIT = 1e6 / 8
 BUCKETS, PLAIN_BYTES, COMPACT_BYTES = 16, 460_000, 60_000
@@ -92,6 +92,17 @@ def test_a_drop_in_the_rate_changes_the_same_update():
     link.rate /= 10
     assert link.updates(3) == [1, 0, 0]
     assert link.tuner.rate == pytest.approx(100 * MBIT, rel=0.2)
+
+
+def test_a_drop_that_only_compact_buckets_met_outdates_the_rate_from_before():
+    link = Link(500 * MBIT)
+    link.tuner.begin(link.pool, "auto")
+    link.carry(SentBucket("dense", 1 << 21))
+    assert not any(link.updates(2))
+    link.rate /= 10
+    # Such kernels would make plain the better form at the old rate.
+    assert not any(link.update(slowdown=2) for _ in range(2 * REMEMBERED))
+    assert link.tuner.why.startswith("compact: at 50 Mbit/s")
 
 
 def test_a_burst_that_hides_a_slow_link_costs_only_ever_rarer_probes():
