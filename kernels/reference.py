@@ -133,13 +133,28 @@ class ReferenceKernels:
 
     def select(self, selection: Selection, logs: Logs, width: int) -> Changes:
         lists: list[tuple[Ints, Bits] | None] = []
-        found = np.zeros(len(selection.jobs), np.int64)
+        found = np.zeros(logs.counts.size, np.int64)
         for i, job in enumerate(selection.with_logs(logs)):
             targets, values = _in_part(job, width)
             lists.append((job["address"] + targets, values))
             found[i] = len(targets)
         by_job = _changes(lists, found)
         return selection.changes(by_job.positions, by_job.values, found)
+
+    def merge(self, new: Views, logs: Logs) -> Changes:
+        lists: list[tuple[Ints, Bits] | None] = []
+        counts = np.zeros(len(new), np.int64)
+        for i in range(len(new)):
+            after = _read(new, i)
+            before = after.copy()
+            for step in reversed(range(len(logs.counts))):
+                count = logs.counts[step, i]
+                positions = _memory(logs.positions[step, i], count, 4)
+                before[positions] = _memory(logs.values[step, i], count, after.itemsize)
+            changed = np.flatnonzero(before != after)
+            lists.append((changed, before[changed]))
+            counts[i] = len(changed)
+        return _changes(lists, counts)
 
 
 def _in_part(job: np.void, width: int) -> tuple[Ints, Bits]:

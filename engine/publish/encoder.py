@@ -50,7 +50,7 @@ class Encoder:
 
     def fitting(self, part: Part) -> list[tuple[slice, Part]]:
         """Cut into parts that one call can pack in the dense form."""
-        return part.within(self._bucket_bytes)
+        return part.cut(part.count_in(self._bucket_bytes))
 
     def find(self, part: Part, target: int, digests: Digests, *, search: bool) -> Ints:
         """For each segment, the last tick up to `target` at which it had a digest, or NONE.
@@ -71,7 +71,7 @@ class Encoder:
         kernels = self._backends[part.rewinder.device]
         with self._reading(part):
             steps = self._history.steps
-            for rows, piece in self._copiable(part):
+            for rows, piece in part.cut(self._copiable(part)):
                 ticks, views = found[rows], self._at(piece, target, steps)
                 ticks[(kernels.digest(views) == digests[:, rows]).any(axis=0)] = target
                 if not search or (ticks != NONE).all():
@@ -140,7 +140,7 @@ class Encoder:
         with self._reading(part):
             memory = kernels.empty(part.views.nbytes)
             copy = packed(part.rewinder.dtype, memory, part.views.lengths)
-            for rows, piece in self._copiable(part):
+            for rows, piece in part.cut(self._copiable(part)):
                 kernels.copy(self._at(piece, 0, self._history.steps), copy[rows])
         return memory, copy
 
@@ -148,7 +148,7 @@ class Encoder:
         kernels = self._backends[part.rewinder.device]
         tables: list[Table] = []
         with self._reading(part):
-            for views, changes in self._changes(part, base, target):
+            for views, changes in self._changes(part, base, target, out.nbytes):
                 if tables:
                     out = out[int(aligned(tables[-1]["size"]).sum()) :]
                 fit = _fit(views, changes, form, out.nbytes)
@@ -160,39 +160,30 @@ class Encoder:
                 break
         return tables[0] if len(tables) == 1 else np.concatenate(tables, dtype=RECORD)
 
-    def _changes(self, part: Part, base: int, target: int) -> Iterator[tuple[Views, Changes]]:
+    def _changes(
+        self, part: Part, base: int, target: int, room: int
+    ) -> Iterator[tuple[Views, Changes]]:
         """The segments at `target` with what they were at `base`, a run of them at a time."""
         device, steps = part.rewinder.device, self._history.steps
-        kernels = self._backends[device]
         between = [step for step in steps if base < step.tick <= target]
         is_known = base != NONE and len(between) == target - base
         between = part.touching(between) if is_known else []
-        if len(between) <= 1 and not self._later(part, target, steps):
-            # The usual case needs no copy: the baseline is the target, and a log is the changes.
-            if between:
-                yield part.views, part.changes(kernels, between[0])
-            else:
-                yield part.views, Changes.none(len(part), device, 0 if is_known else UNLISTED)
-            return
-        for _, piece in self._copiable(part):
+        # The usual case needs no copy, because the baseline is the target.
+        count = self._copiable(part) if self._later(part, target, steps) else len(part)
+        if len(between) > 1:
+            # What is merged but does not fit is merged again. Powers of two keep the cuts few.
+            fitting = max(room // max(part.listed_bytes(between), 1), 1)
+            count = 1 << (fitting.bit_length() - 1) if fitting < count else count
+        for _, piece in part.cut(count):
             new = self._at(piece, target, steps)
-            if not (touching := piece.touching(between)):
-                yield new, Changes.none(len(new), device, 0 if is_known else UNLISTED)
-            elif len(touching) == 1:
-                yield new, piece.changes(kernels, touching[0])
+            if touching := piece.touching(between):
+                yield new, piece.changes(self._backends[device], touching, new)
             else:
-                yield new, self._merged(piece, new, touching)
+                yield new, Changes.none(len(new), device, 0 if is_known else UNLISTED)
 
-    def _copiable(self, part: Part) -> list[tuple[slice, Part]]:
-        return part.within(settings.scratch_bytes(part.rewinder.device, self._bucket_bytes))
-
-    def _merged(self, part: Part, new: Views, steps: Sequence[Step]) -> Changes:
-        """What several steps did in all. A value that one changed, another may have put back."""
-        kernels, old = self._backends[part.rewinder.device], self._copy(part, new, _Slot.BASE)
-        lost = part.undo(kernels, steps, old)
-        most = new.lengths // 2  # Beyond that, dense is about as small and much quicker.
-        changes = kernels.compare(old, new, advance=False, most=most, room=int(most.sum()))
-        return replace(changes, starts=np.where(lost, UNLISTED, changes.starts))
+    def _copiable(self, part: Part) -> int:
+        """How many of the segments to copy at a time."""
+        return part.count_in(settings.scratch_bytes(part.rewinder.device, self._bucket_bytes))
 
     def _later(self, part: Part, target: int, steps: Sequence[Step]) -> list[Step]:
         """The steps that have changed the baseline since `target`."""

@@ -6,9 +6,9 @@ whose baseline has a segment for each two rows, and a subscriber that holds the 
 segment. That segment has two meetings. A log entry for position 5 of the first (row 1, column 1)
 is position 3 for the subscriber, and one for position 6 (column 2) is not its concern.
 
-From the meetings, kernels can either `select` one step's entries, which reads no weight, or lay
-any number of steps over a copy of the newest values to `undo` them. A *native* stream has the
-baseline's own segments, so a log is its list of changes as it is.
+From the meetings, kernels can either `select` the steps' entries, which reads no weight, or lay
+them over a copy of the newest values to `undo` them. A *native* stream has the baseline's own
+segments, so a log is its list of changes as it is. The lists of several steps are then merged.
 
 Meetings depend only on the two layouts. A `Part` works them out once, and the parts that cover
 whole batches last as long as the plan. A steady update thus only looks up where its logs are, and
@@ -196,30 +196,45 @@ class Part:
             self._cuts[count] = [(rows, self[rows]) for rows in slices(len(self), count)]
         return self._cuts[count]
 
-    def within(self, nbytes: int) -> list[tuple[slice, Part]]:
-        """Cut into parts whose weights take at most `nbytes`."""
+    def count_in(self, nbytes: int) -> int:
+        """How many segments' weights fit in `nbytes`; at least one."""
         region = self.rewinder.baseline.region
-        return self.cut(max(nbytes // (region.length * region.dtype.itemsize), 1))
+        return max(nbytes // (region.length * region.dtype.itemsize), 1)
 
     def touching(self, steps: Sequence[Step]) -> list[Step]:
         """Those of the steps that changed anything in its batches."""
         baseline = self.rewinder.baseline
         return [s for s in steps if any((baseline, batch) in s.logs for batch in self.batches)]
 
-    def changes(self, kernels: Kernels, step: Step) -> Changes:
-        """What one step that touches it did, from the log alone: no weight is read."""
-        rewinder = self.rewinder
-        if rewinder.native:
-            (batch,) = self.batches
-            log = step.logs[rewinder.baseline, batch]
-            if len(log.counts) == len(self):
-                return log
-            return log[self.segments - batch * rewinder.baseline.batch_segments]
-        lost = np.zeros(len(self), bool)
-        logs = self._logs(step, lost)
-        changes = kernels.select(self._meetings.selection, logs, rewinder.dtype.itemsize)
-        changes.starts[lost] = UNLISTED
-        return changes
+    def listed_bytes(self, steps: Sequence[Step]) -> int:
+        """About how much these steps have logged for one of its segments."""
+        baseline = self.rewinder.baseline
+        logs = (step.logs.get((baseline, batch)) for step in steps for batch in self.batches)
+        count = sum(baseline.batches[i].stop - baseline.batches[i].start for i in self.batches)
+        return int(sum(log.nbytes for log in logs if log is not None) // count)
+
+    def changes(self, kernels: Kernels, steps: Sequence[Step], new: Views) -> Changes:
+        """What steps that touch it did in all, from their logs. They led to `new`."""
+        lost, width = np.zeros(len(self), bool), self.rewinder.dtype.itemsize
+        logs = Logs.none(len(steps), len(self))
+        if self.rewinder.native:
+            lists = [self._own_log(step) for step in steps]
+            if len(steps) == 1:
+                return lists[0]
+            for row, log in enumerate(lists):
+                logs.point(row, log, width)
+                lost |= log.starts == UNLISTED
+        else:
+            selected = kernels.select(self._meetings.selection, self._logs(steps, lost), width)
+            if len(steps) == 1:
+                selected.starts[lost] = UNLISTED
+                return selected
+            logs.point(..., selected, width)
+        logs.counts[:, lost] = 0
+        merged = kernels.merge(new, logs)
+        # Beyond a half, dense is about as small and much quicker.
+        merged.starts[lost | (merged.counts > new.lengths // 2)] = UNLISTED
+        return merged
 
     def undo(self, kernels: Kernels, steps: Sequence[Step], copy: Views) -> Mask:
         """Take these steps back, newest first, in a contiguous copy of the segments.
@@ -229,7 +244,7 @@ class Part:
         lost, width = np.zeros(len(self), bool), self.rewinder.dtype.itemsize
         for step in reversed(self.touching(steps)):
             selection = self._meetings.selection
-            jobs = selection.with_logs(self._logs(step, lost))
+            jobs = selection.with_logs(self._logs([step], lost))
             jobs["address"] = copy.spans["address"][selection.rows] + jobs["address"] * width
             kernels.overlay(jobs.compress(jobs["count"] > 0), width)
         return lost
@@ -238,16 +253,22 @@ class Part:
     def _meetings(self) -> _Meetings:
         return self.rewinder.meetings(self.segments)
 
-    def _logs(self, step: Step, lost: Mask) -> Logs:
+    def _own_log(self, step: Step) -> Changes:
+        """Of a native stream."""
+        baseline, (batch,) = self.rewinder.baseline, self.batches
+        log = step.logs[baseline, batch]
+        if len(log.counts) == len(self):
+            return log
+        return log[self.segments - batch * baseline.batch_segments]
+
+    def _logs(self, steps: Sequence[Step], lost: Mask) -> Logs:
         """Where each meeting's entries are. Marks the segments that are `lost`."""
         rows, baseline = self._meetings.selection.rows, self.rewinder.baseline
-        positions, values, counts = np.zeros((3, len(rows)), np.int64)
-        for batch, (chosen, in_batch) in self._meetings.by_batch.items():
-            if (log := step.logs.get((baseline, batch))) is not None:
-                starts = log.starts[in_batch]
-                unlisted = starts == UNLISTED
-                lost[rows[chosen[unlisted]]] = True
-                counts[chosen] = log.counts[in_batch] * ~unlisted
-                positions[chosen] = log.positions.data_ptr() + starts * 4
-                values[chosen] = log.values.data_ptr() + starts * self.rewinder.dtype.itemsize
-        return Logs(positions, values, counts)
+        logs = Logs.none(len(steps), len(rows))
+        for row, step in enumerate(steps):
+            for batch, (chosen, in_batch) in self._meetings.by_batch.items():
+                if (log := step.logs.get((baseline, batch))) is not None:
+                    met = log[in_batch]
+                    lost[rows[chosen[met.starts == UNLISTED]]] = True
+                    logs.point((row, chosen), met, self.rewinder.dtype.itemsize)
+        return logs

@@ -130,11 +130,18 @@ class HostKernels:
         _native.overlay(self._instance, self.threads, np.ascontiguousarray(jobs, OVERLAY), width)
 
     def select(self, selection: Selection, logs: Logs, width: int) -> Changes:
-        threads, found = self.threads, np.empty(len(selection.jobs), np.int64)
+        threads, found = self.threads, np.empty(logs.counts.size, np.int64)
         _native.select(self._instance, threads, selection.with_logs(logs), width, found)
         by_job = self._allocate(int(found.sum()), width, starts_of(found), found)
         _native.collect(self._instance, threads, _changes(by_job), width)
         return selection.changes(by_job.positions, by_job.values, found)
+
+    def merge(self, new: Views, logs: Logs) -> Changes:
+        room = np.minimum(logs.counts.sum(axis=0), new.lengths)
+        changes = self._allocate(int(room.sum()), new.dtype.itemsize, starts_of(room), room)
+        table = np.stack([logs.positions.T, logs.values.T, logs.counts.T], axis=-1).ravel()
+        _native.merge(self._instance, self.threads, _views(new), table, _changes(changes))
+        return changes
 
     def _allocate(self, entries: int, width: int, starts: Ints, counts: Ints) -> Changes:
         positions = torch.empty(entries, dtype=torch.int32, device=_CPU)

@@ -337,4 +337,26 @@ void Batches::select(Array<const OverlayJob> jobs, int width, Array<i64> found) 
     });
 }
 
+void Batches::merge(const Views& now, Array<const Log> logs, const Changes& out) {
+    const int width = now.element.width;
+    const SegmentKernels& kernels = kernels_(width);
+    const i64 steps = logs.size / std::max<i64>(now.size(), 1);
+    require(logs.size == steps * now.size(), "the logs are for another number of segments");
+    check(now);
+    each(now.size(), check(out, now.size(), width) * LINE, [&](i64 i, Scratch& scratch) {
+        Entries* const row = scratch.body.reserve<Entries>(steps);
+        i64 total = 0;
+        for (i64 step = 0; step < steps; ++step) {
+            const auto [positions, values, count] = logs[i * steps + step];
+            require(count >= 0, "a log has a negative count");
+            row[step] = {reinterpret_cast<i32*>(positions), reinterpret_cast<u8*>(values), count,
+                         true};
+            total += count;
+        }
+        const Entries room = entries_of(out, i, width);
+        require(room.count >= std::min(total, now[i].length), "a merged list has too little room");
+        out.counts[i] = total ? kernels.merge(now[i], row, steps, room) : 0;
+    });
+}
+
 }  // namespace sparsesync

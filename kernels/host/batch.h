@@ -73,6 +73,8 @@ public:
     void overlay(Array<const OverlayJob>, int width);
     // Counts each job's entries. As after `compare`, `collect` hands them over.
     void select(Array<const OverlayJob>, int width, Array<i64> found);
+    // Each segment has a row of logs. Its count in `out` is its room, and becomes what it used.
+    void merge(const Views& now, Array<const Log>, const Changes& out);
 
 private:
     struct Listing {

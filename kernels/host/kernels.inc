@@ -4,6 +4,7 @@
 #include "cursor.inc"
 #include "digest.inc"
 #include "changes.inc"
+#include "merge.inc"
 #include "classes.inc"
 #include "encode.inc"
 #include "decode.inc"
@@ -34,6 +35,10 @@ public:
 
     Sums swap(const Segment& segment, const Entries& entries) const override {
         return swap_segment<T>(segment, entries);
+    }
+
+    i64 merge(const Segment& now, Entries* logs, i64 steps, const Entries& out) const override {
+        return merge_segment<T>(now, logs, steps, out);
     }
 };
 

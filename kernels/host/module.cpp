@@ -256,6 +256,18 @@ PyObject* select(PyObject*, PyObject* args) {
     return call.run([&](Batches& batches) { batches.select(jobs, width, found); });
 }
 
+PyObject* merge(PyObject*, PyObject* args) {
+    Call call;
+    Views now;
+    Array<const Log> logs;
+    Changes out;
+    if (!call.parse(args, "O&iO&O&O&", to_views, &now, to_array<const Log>, &logs, to_changes,
+                    &out)) {
+        return nullptr;
+    }
+    return call.run([&](Batches& batches) { batches.merge(now, logs, out); });
+}
+
 PyObject* trade(PyObject*, PyObject* args) {
     Call call;
     Views one, other;
@@ -275,6 +287,7 @@ PyMethodDef METHODS[] = {
     {"swap", swap, METH_VARARGS, nullptr},
     {"overlay", overlay, METH_VARARGS, nullptr},
     {"select", select, METH_VARARGS, nullptr},
+    {"merge", merge, METH_VARARGS, nullptr},
     {"trade", trade, METH_VARARGS, nullptr},
     {"whereabouts", dlpack::whereabouts, METH_VARARGS, nullptr},
     {},

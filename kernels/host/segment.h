@@ -103,6 +103,8 @@ public:
     virtual Decoded unpack(const Segment& base, const Record&, const u8* body, const Entries& out,
                            Scratch&) const = 0;
     virtual Sums swap(const Segment&, const Entries&) const = 0;
+    // Uses up `logs`, which are oldest first, and returns how many entries it wrote to `out`.
+    virtual i64 merge(const Segment& now, Entries* logs, i64 steps, const Entries& out) const = 0;
 
 protected:
     ~SegmentKernels() = default;

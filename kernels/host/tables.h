@@ -41,6 +41,10 @@ struct OverlayJob {
     i64 shape[MAX_DIMS], corner[MAX_DIMS], extent[MAX_DIMS];
 };
 
+struct Log {
+    i64 positions, values, count;
+};
+
 struct __attribute__((packed)) Record {
     u8 form;
     u32 size, count;

@@ -99,6 +99,10 @@ def behind():
     return plain(versions=3)
 
 
+def behind_and_resharded():
+    return resharded(versions=3)
+
+
 def fp8():
     mode = plain()
     mode.model = transforms.fp8(mode.model, "*.weight")
@@ -140,7 +144,8 @@ MODES = {
     "50,000 tensors": (many, PUBLISHING, STAGING, True),
     # The engine holds half of what the trainer compares.
     "resharded": (resharded, Work(20, 7, 5), Work(5, 1, 1), True),
-    "three versions behind": (behind, Work(82, 32, 6), STAGING, False),
+    "three versions behind": (behind, Work(32, 8, 3), STAGING, True),
+    "behind, resharded": (behind_and_resharded, Work(23, 8, 5), Work(5, 1, 1), True),
     # These read a quarter at a time, and still pack and unpack in two calls.
     "FP8": (fp8, Work(26, 7, 3.01), STAGING, False),
     "merged LoRA": (lora, Work(36, 10, 3), STAGING, False),

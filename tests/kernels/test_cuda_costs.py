@@ -107,7 +107,7 @@ def test_a_selection_stays_on_the_device():
     counted, jobs = Counted(), np.zeros(50, OVERLAY)
     jobs["high"], jobs["ndim"], jobs["shape"], jobs["extent"] = 99, 1, 100, 100
     positions = torch.arange(100, dtype=torch.int32)
-    logs = Logs(*[np.full(50, positions.data_ptr())] * 2, np.full(50, 100))
+    logs = Logs(*[np.full((1, 50), positions.data_ptr())] * 2, np.full((1, 50), 100))
     selection = Selection(jobs, np.arange(50), 50)
     for _ in range(2):
         assert (counted("select", selection, logs, 4).counts == 100).all()
