@@ -19,15 +19,9 @@ SWEEP_KERNEL place_changes(Batch batch, const u32* ranks, const Bits* steps, u32
   int low = job.header[0];
 
   for (int from = 0; from < sweep.length; from += ROUND) {
-    // A lane's first entry of each class is asked for early, so that it arrives with the weights.
     u32 firsts[TURNS];
     Bits moves[TURNS];
-#pragma unroll
-    for (int t = 0; t < TURNS; ++t) {
-      int entry = cursors[t].entry + lane();
-      firsts[t] = entry < cursors[t].end ? ranks[entry] - cursors[t].passed : ROUND;
-      moves[t] = entry < cursors[t].end ? steps[entry] : 0;
-    }
+    peek(cursors, ranks, steps, firsts, moves, [&](int t) { return cursors[t].passed; });
     sweep.read<true>(from, &round);
     __syncthreads();
     round.index(batch, low);
