@@ -16,7 +16,7 @@ from statistics import median
 import torch
 
 import sparsesync
-from sparsesync.bench.cost_model import FORMS, MEASURES, Costs, Device, Overheads
+from sparsesync.bench.cost_model import FORMS, MEASURES, Costs, DeviceCosts, Overheads
 from sparsesync.bench.trials import Steps
 from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.control.report import Report
@@ -117,7 +117,7 @@ def _stage_seconds(
     return found | {"wire_bytes": max(report.wire_bytes.values())}
 
 
-def calibrate(steps: Steps, rounds: int) -> tuple[Device, Report]:
+def calibrate(steps: Steps, rounds: int) -> tuple[DeviceCosts, Report]:
     """The costs on the device of `steps`, and the report of one of its steps."""
     device, copy, costs = steps.live.buffer.device, steps.live.clone(), Costs()
     overheads, reports = _overheads(device, rounds), list[Report]()
@@ -146,4 +146,4 @@ def calibrate(steps: Steps, rounds: int) -> tuple[Device, Report]:
                 least, usual = (median(one[key] for one in runs) for runs in (idle, busy))
                 least = min(least, usual)
                 costs[form][key] = [least / steps.live.buffer.nbytes, (usual - least) / changed]
-    return Device(device.type, costs, overheads), reports[-2]
+    return DeviceCosts(device.type, costs, overheads), reports[-2]

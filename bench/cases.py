@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from sparsesync.bench.workload import Source
+from sparsesync.bench.workload import WorkloadSpec
 
 #: Each method's name on the command line, and its label. The first four are `encoding=` values.
 METHODS = {
@@ -19,12 +19,12 @@ METHODS = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class CaseEntry:
     """One method on one workload."""
 
     label: str
     method: str
-    source: Source
+    source: WorkloadSpec
     bucket_size: int | None = None
     #: For a slow method: it takes part in only this many of the first rounds.
     most_rounds: int | None = None
@@ -39,7 +39,7 @@ class Case:
     """Entries that take turns, round after round, so that their times can be paired."""
 
     label: str
-    entries: list[Entry]
+    entries: list[CaseEntry]
     rounds: int
     bits_per_s: float | None = None
     subscribers: int = 1
@@ -53,5 +53,7 @@ class Case:
     @classmethod
     def of(cls, plain: dict[str, Any]) -> Case:
         """The inverse of `dataclasses.asdict`."""
-        entries = [Entry(**e | {"source": Source(**e["source"])}) for e in plain["entries"]]
+        entries = [
+            CaseEntry(**e | {"source": WorkloadSpec(**e["source"])}) for e in plain["entries"]
+        ]
         return replace(cls(**plain), entries=entries)

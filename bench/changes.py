@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 
 from sparsesync.bench import adam
-from sparsesync.bench.model import Model, Spec
+from sparsesync.bench.model import ModelSpec, Spec
 from sparsesync.kernels.format import element_of
 
 Counts = npt.NDArray[np.int64]
@@ -25,7 +25,7 @@ def _entropy_bits(counts: Counts) -> float:
 
 
 @dataclass(frozen=True)
-class Profile:
+class ChangeStats:
     #: Elements by the old value's exponent field (rows) and by their move, plus LONGEST (columns).
     moves: Counts
 
@@ -63,7 +63,7 @@ def _ordered(words: torch.Tensor) -> torch.Tensor:
     return torch.where(words < 0, words ^ torch.iinfo(words.dtype).max, words).long()
 
 
-def profile(old: Model, new: Model) -> Profile:
+def profile(old: ModelSpec, new: ModelSpec) -> ChangeStats:
     element = element_of(old.dtype)
     rows, columns = 1 << element.exponent_bits, 2 * LONGEST + 1
     moves = torch.zeros(rows * columns, dtype=torch.int64, device=old.buffer.device)
@@ -78,18 +78,18 @@ def profile(old: Model, new: Model) -> Profile:
         moves += torch.bincount(fields[at].long() * columns + move + LONGEST, minlength=len(moves))
     table = moves.view(rows, columns)
     table[:, LONGEST] = totals - table.sum(dim=1)
-    return Profile(table.cpu().numpy())
+    return ChangeStats(table.cpu().numpy())
 
 
-def simulated_profile(scale: float, rate: float, count: int = 1 << 23) -> Profile:
+def simulated_profile(scale: float, rate: float, count: int = 1 << 23) -> ChangeStats:
     """One step of the generator, for weights of standard deviation `scale`."""
     run = adam.masters(count, rate, 0, torch.device("cpu"), scale)
     specs = [Spec("weights", (count,), "bfloat16")]
-    old, new = (Model(specs, next(run).bfloat16().view(torch.uint8)) for _ in range(2))
+    old, new = (ModelSpec(specs, next(run).bfloat16().view(torch.uint8)) for _ in range(2))
     return profile(old, new)
 
 
-def scale_of(model: Model) -> float:
+def scale_of(model: ModelSpec) -> float:
     """The standard deviation of the normal distribution with the same median magnitude."""
     values = model.buffer.view(model.dtype)
     sample = values[:: len(values) // 1_000_000 + 1].float().abs()

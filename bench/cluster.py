@@ -8,27 +8,24 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
 
 import uvloop
 
 from sparsesync.bench import fabric, sync
 from sparsesync.bench.cases import Case
+from sparsesync.bench.tables import Result
 from sparsesync.bench.world import World
-from sparsesync.bindings.cli.doctor_checks import Finding, examine
-from sparsesync.bindings.cli.doctor_checks import Status as Verdict
+from sparsesync.bindings.cli.doctor_checks import Finding, Severity, examine
 from sparsesync.bindings.cli.doctor_link import examine_link
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import Error
 from sparsesync.control.net.access import Access
 from sparsesync.control.net.sockets import join_address
 from sparsesync.engine.settings import PEER_TIMEOUT_S
 from sparsesync.engine.transport.network import Network
 
-Result = dict[str, Any]
 
-
-def run(world: World, plan: Result, status: Status) -> Result:
+def run(world: World, plan: Result, status: ShowStatus) -> Result:
     partners = _partners(world.machines)
     pair = 0, partners[0]
     case = Case.of(plan["sync"])
@@ -81,7 +78,7 @@ def _examine_host() -> list[Result]:
     try:
         findings = examine()
     except Exception as error:  # Whatever is wrong with one host, the report must name it.
-        findings = [Finding("doctor", Verdict.PROBLEM, f"it could not finish: {_cause(error)}")]
+        findings = [Finding("doctor", Severity.PROBLEM, f"it could not finish: {_cause(error)}")]
     return [asdict(finding) for finding in findings]
 
 

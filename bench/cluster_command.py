@@ -10,13 +10,22 @@ import typer
 from typer import Option
 
 from sparsesync.bench import units
-from sparsesync.bench.commands import Density, Json, Require, Rounds, Size, Where, Workload, prepare
+from sparsesync.bench.commands import (
+    Density,
+    Json,
+    Require,
+    Rounds,
+    Size,
+    Where,
+    WorkloadName,
+    prepare,
+)
 
 METHODS = "auto", "index-value", "broadcast"
 
 
 def cluster(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     size: Size = None,
     density: Density = None,
     sizes: Annotated[str, Option(help="Of the fabric's messages.")] = "64,64KiB,4MiB,64MiB",
@@ -33,8 +42,8 @@ def cluster(
     """
     from sparsesync.bench import cluster_report, results, setting
     from sparsesync.bench.cases import METHODS as LABELS
-    from sparsesync.bench.cases import Case, Entry
-    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.cases import Case, CaseEntry
+    from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
     from sparsesync.engine.transport.select import check_options
@@ -44,7 +53,7 @@ def cluster(
     check_options("auto", require)
     kind, ranks = setting.device_type(device), place.size if place else 2
     source = setting.one_source(workload, size, density, kind, models=5 + 2 * len(METHODS))
-    entries = [Entry(LABELS[method], method, source) for method in METHODS]
+    entries = [CaseEntry(LABELS[method], method, source) for method in METHODS]
     engines = ranks - 1
     label = f"1 trainer to {engines} engine{'s' * (engines > 1)}"
     case = Case(label, entries, rounds, subscribers=engines, link={"require": require})
@@ -54,7 +63,7 @@ def cluster(
         "require": require,
         "rounds": rounds,
     }
-    job = Job("cluster", {"fabric": fabric, "sync": asdict(case)}, kind)
+    job = RankJob("cluster", {"fabric": fabric, "sync": asdict(case)}, kind)
     with progress() as status:
         result = launch(job, ranks, False, status)
     if result:

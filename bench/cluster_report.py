@@ -7,11 +7,9 @@ import html
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from sparsesync.bench import tables
-
-Result = dict[str, Any]
+from sparsesync.bench.tables import Result
 
 #: The parts that are benchmarks of their own, with their titles.
 BENCHMARKS = {"fabric": "The fabric", "sync": "A whole sync, beside a dense broadcast"}

@@ -9,24 +9,24 @@ from typing import Any
 import torch
 
 from sparsesync.bench import adam, changes
-from sparsesync.bench.encoders import Encoder, Fireworks, encoders_for
+from sparsesync.bench.encoders import ComparedEncoder, Fireworks, encoders_for
 from sparsesync.bench.figures import timed
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 from sparsesync.bench.stages import Stages
 from sparsesync.bench.workload import Workload, last_step
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import MismatchError, UsageError, printable
 from sparsesync.kernels.format import Form
 
 
-def _profile(workload: Workload, old: Model, new: Model) -> changes.Profile:
+def _profile(workload: Workload, old: ModelSpec, new: ModelSpec) -> changes.ChangeStats:
     profile = changes.profile(old, new)
     if not profile.changed:
         raise UsageError(f"nothing changes in the last step of {printable(workload.label)}")
     return profile
 
 
-def _summary(workload: Workload, old: Model, profile: changes.Profile) -> dict[str, Any]:
+def _summary(workload: Workload, old: ModelSpec, profile: changes.ChangeStats) -> dict[str, Any]:
     return {
         "workload": workload.label,
         "tensors": len(workload.specs),
@@ -37,7 +37,7 @@ def _summary(workload: Workload, old: Model, profile: changes.Profile) -> dict[s
 
 
 def try_encoder(
-    name: str, encoder: Encoder, old: Model, new: Model, target: Model
+    name: str, encoder: ComparedEncoder, old: ModelSpec, new: ModelSpec, target: ModelSpec
 ) -> dict[str, float]:
     """One round trip into `target`. No time is returned unless the bits come out right."""
     device = old.buffer.device
@@ -54,7 +54,11 @@ def columns(rounds: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def measure(
-    workload: Workload, device: torch.device, repeats: int, status: Status, baselines: bool = True
+    workload: Workload,
+    device: torch.device,
+    repeats: int,
+    status: ShowStatus,
+    baselines: bool = True,
 ) -> dict[str, Any]:
     status(f"{device.type}: loading {workload.label}")
     old, new = last_step(workload, device)

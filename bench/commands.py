@@ -18,15 +18,15 @@ from sparsesync.control.errors import UsageError
 app = typer.Typer(no_args_is_help=True, help="Measure the codec, a whole sync, or the fabric.")
 
 
-class Device(StrEnum):
+class DeviceKind(StrEnum):
     cpu = "cpu"
     cuda = "cuda"
 
 
-Workload = Annotated[
+WorkloadName = Annotated[
     str, Argument(help="A folder of successive checkpoints, or dense-8b or moe-50k (simulated).")
 ]
-Architecture = Annotated[str, Argument(help="dense-8b or moe-50k (simulated).")]
+ModelName = Annotated[str, Argument(help="dense-8b or moe-50k (simulated).")]
 Size = Annotated[
     str | None, Option(help="Of a simulated model.", show_default="256MB, or what fits a GPU")
 ]
@@ -34,9 +34,11 @@ Density = Annotated[
     str | None,
     Option(help="The share of a simulated model that a step changes.", show_default="1%"),
 ]
-Where = Annotated[Device | None, Option(help="Where the tensors are.", show_default="a GPU if any")]
+Where = Annotated[
+    DeviceKind | None, Option(help="Where the tensors are.", show_default="a GPU if any")
+]
 Rounds = Annotated[int, Option(min=1, help="Timed repeats, after the warm-up.")]
-Threads = Annotated[
+ThreadCount = Annotated[
     int | None, Option(min=1, help="For each process.", show_default="its share of the cores")
 ]
 Require = Annotated[str | None, Option(help="Fail without rdma, or without gpudirect.")]
@@ -55,10 +57,10 @@ def prepare(out: Path | None) -> None:
 
 @app.command()
 def codec(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     size: Size = None,
     density: Density = None,
-    device: Annotated[Device | None, Option(help="Only here.", show_default="both")] = None,
+    device: Annotated[DeviceKind | None, Option(help="Only here.", show_default="both")] = None,
     threads: Annotated[int, Option(min=1, help="For the host's kernels and torch.")] = 1,
     rounds: Rounds = 5,
     json: Json = False,
@@ -69,7 +71,7 @@ def codec(
     import torch
 
     from sparsesync.bench import codec, results, setting
-    from sparsesync.bench.workload import Source, open_workload
+    from sparsesync.bench.workload import WorkloadSpec, open_workload
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
 
@@ -80,7 +82,7 @@ def codec(
     with progress() as status:
         for kind in [best] if device else dict.fromkeys(["cpu", best]):
             sizes, densities = setting.simulation(workload, size, density, kind, models=4)
-            for source in (Source(workload, s, d) for s in sizes for d in densities):
+            for source in (WorkloadSpec(workload, s, d) for s in sizes for d in densities):
                 runs.append(
                     codec.measure(open_workload(source), torch.device(kind), rounds, status)
                 )
@@ -89,16 +91,19 @@ def codec(
 
 @app.command()
 def formats(
-    workload: Workload = "dense-8b", size: Size = None, density: Density = None, json: Json = False
+    workload: WorkloadName = "dense-8b",
+    size: Size = None,
+    density: Density = None,
+    json: Json = False,
 ) -> None:
     """Bytes of an update when the engine serves FP8 or FP4."""
     prepare(None)
     from sparsesync.bench import formats, results, setting
-    from sparsesync.bench.workload import Source, open_workload
+    from sparsesync.bench.workload import WorkloadSpec, open_workload
     from sparsesync.bindings.terminal.display import progress
 
     sizes, densities = setting.simulation(workload, size, density, "cpu", models=3)
-    for source in (Source(workload, s, d) for s in sizes for d in densities):
+    for source in (WorkloadSpec(workload, s, d) for s in sizes for d in densities):
         with progress() as status:
             result = formats.measure(open_workload(source), status)
         results.present("formats", result, json, None)
@@ -106,7 +111,7 @@ def formats(
 
 @app.command()
 def sync(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     rate: Annotated[
         str | None,
         Option(
@@ -128,7 +133,7 @@ def sync(
     device: Where = None,
     transport: Annotated[str, Option(help="auto, ucx, nixl or tcp.")] = "auto",
     require: Require = None,
-    threads: Threads = None,
+    threads: ThreadCount = None,
     rounds: Rounds = 9,
     idle: Annotated[float, Option(min=0, max=600, help="Seconds of idling to watch.")] = 2,
     json: Json = False,
@@ -141,7 +146,7 @@ def sync(
     """
     prepare(out)
     from sparsesync.bench import results, setting, sweep
-    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
     from sparsesync.engine.transport.select import check_options
@@ -163,7 +168,7 @@ def sync(
     if profile:
         link["pool"] = sweep.pool_settings(profile, pool)
     cases = sweep.cases(workload, names, values, rounds=rounds, idle_s=idle, link=link)
-    job = Job("sync", list(map(asdict, cases)), kind, threads)
+    job = RankJob("sync", list(map(asdict, cases)), kind, threads)
     with progress() as status:
         result = launch(job, 1 + max(counts), rate is not None, status)
     if result:
@@ -172,7 +177,7 @@ def sync(
 
 @app.command()
 def gpu(
-    workload: Architecture = "dense-8b",
+    workload: ModelName = "dense-8b",
     size: Size = None,
     density: Density = None,
     device: Where = None,
@@ -183,7 +188,7 @@ def gpu(
     """Kernels, whole and resharded syncs, and decoding beside one, against index + value."""
     prepare(out)
     from sparsesync.bench import gpu, results, setting
-    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
 
@@ -191,7 +196,7 @@ def gpu(
         raise UsageError("this is for one machine: run it without torchrun or srun")
     kind = setting.device_type(device)
     source = setting.one_source(setting.architecture(workload), size, density, kind, models=4)
-    job = Job("gpu", {"source": asdict(source), "rounds": rounds}, kind)
+    job = RankJob("gpu", {"source": asdict(source), "rounds": rounds}, kind)
     with progress() as status:
         result = launch(job, gpu.RANKS, False, status)
     if result:
@@ -200,7 +205,7 @@ def gpu(
 
 @app.command()
 def overhead(
-    workload: Architecture = "dense-8b",
+    workload: ModelName = "dense-8b",
     size: Annotated[str, Option(help="Of the model on the GPU, at most.")] = "17GB",
     batch_size: Annotated[
         str | None, Option(help="The weights that a call covers.", show_default="a GPU's, 512MiB")
@@ -227,7 +232,7 @@ def overhead(
 def fabric(
     sizes: Annotated[str, Option(help="Of the messages.")] = "64,4KiB,64KiB,1MiB,4MiB,64MiB",
     rate: Annotated[str | None, Option(help="Use TCP on a private link of this rate.")] = None,
-    device: Annotated[Device | None, Option(help="cpu leaves out GPU memory.")] = None,
+    device: Annotated[DeviceKind | None, Option(help="cpu leaves out GPU memory.")] = None,
     require: Require = None,
     rounds: Rounds = 5,
     json: Json = False,
@@ -242,12 +247,12 @@ def fabric(
     }
     prepare(out)
     from sparsesync.bench import results, setting
-    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bindings.terminal.display import progress
     from sparsesync.engine.transport.select import check_options
 
     check_options("ucx", require)
-    job = Job("fabric", plan, setting.device_type(device))
+    job = RankJob("fabric", plan, setting.device_type(device))
     with progress() as status:
         result = launch(job, 2, rate is not None, status)
     if result:
@@ -256,7 +261,7 @@ def fabric(
 
 @app.command()
 def targets(
-    workload: Workload,
+    workload: WorkloadName,
     size: Size = None,
     rounds: Rounds = 7,
     idle: Annotated[float, Option(min=0.1, max=600, help="Seconds of idling to watch.")] = 5,
@@ -276,7 +281,7 @@ def targets(
 
 @app.command()
 def costs(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     size: Size = None,
     density: Density = None,
     json: Json = False,
@@ -285,13 +290,13 @@ def costs(
     """The bytes of resharding, recovery and growth; snapshot-free memory; planning time."""
     prepare(out)
     from sparsesync.bench import results, setting
-    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
 
     if launched():
         raise UsageError("the costs are for one machine: run them without torchrun or srun")
-    job = Job("costs", asdict(setting.one_source(workload, size, density)), "cpu", threads=1)
+    job = RankJob("costs", asdict(setting.one_source(workload, size, density)), "cpu", threads=1)
     with progress() as status:
         result = launch(job, 2, False, status)
     if result:
@@ -338,7 +343,7 @@ def tensors(
 
 @app.command("workload")
 def describe(
-    workload: Workload,
+    workload: WorkloadName,
     size: Size = None,
     density: Density = None,
     json: Json = False,

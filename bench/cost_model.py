@@ -56,7 +56,7 @@ class Overheads:
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceCosts:
     """What an update costs on one kind of host and device."""
 
     kind: str
@@ -64,7 +64,7 @@ class Device:
     overheads: Overheads = Overheads()
 
     @classmethod
-    def of(cls, result: Mapping[str, Any]) -> Device:
+    def of(cls, result: Mapping[str, Any]) -> DeviceCosts:
         """The first release measured only the host, and its overheads are within `costs`."""
         overheads = Overheads(**result.get("overheads", {}))
         costs = [cost for form in FORMS for key in MEASURES for cost in result["costs"][form][key]]
@@ -85,15 +85,15 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Trainer:
-    device: Device
+class ModelledTrainer:
+    device: DeviceCosts
     ranks: int = 1
     #: Of all its NICs together.
     bits_per_s: float | None = None
 
 
 @dataclass(frozen=True)
-class Pool:
+class ModelledPool:
     #: Of the narrowest way to it, which its engines share.
     bits_per_s: float | None
     form: str = "compact"
@@ -102,7 +102,7 @@ class Pool:
     #: Of each engine.
     ranks: int = 1
     #: None for one like the trainer's.
-    device: Device | None = None
+    device: DeviceCosts | None = None
     rdma: bool = False
 
 
@@ -160,7 +160,7 @@ class _Stage:
 
 class _Pipeline:
     def __init__(
-        self, trainer: Trainer, nbytes: float, changed: float, pools: Sequence[Pool]
+        self, trainer: ModelledTrainer, nbytes: float, changed: float, pools: Sequence[ModelledPool]
     ) -> None:
         self._trainer, self._size, self._pools = trainer, (nbytes, changed), pools
         self._batches = trainer.device.batches(nbytes / trainer.ranks)
@@ -171,7 +171,7 @@ class _Pipeline:
         self._packs = self._add_trainer()
         self.ends = [self._add_pool(number, pool) for number, pool in enumerate(pools)]
 
-    def wire_bytes(self, pool: Pool) -> float:
+    def wire_bytes(self, pool: ModelledPool) -> float:
         return self._trainer.device.cost(pool.form, "wire_bytes", *self._size)
 
     def _add(
@@ -202,14 +202,14 @@ class _Pipeline:
                 pack.gives_way_to = [other for key, other in packs.items() if key[0] == "plain"]
         return packs
 
-    def _add_pool(self, number: int, pool: Pool) -> _Stage:
+    def _add_pool(self, number: int, pool: ModelledPool) -> _Stage:
         trainer, device = self._trainer, pool.device or self._trainer.device
         processes, overheads = pool.engines * pool.ranks, device.overheads
 
         def kernels_s(measure: str) -> float:
             return device.cost(pool.form, measure, *self._size) / pool.ranks
 
-        def sockets_s(end: Device) -> float:
+        def sockets_s(end: DeviceCosts) -> float:
             return 0.0 if pool.rdma else end.cost(pool.form, "host", *self._size) / 2
 
         pack = self._packs[pool.form, pool.ranks]
@@ -240,7 +240,7 @@ class _Pipeline:
         link_s = self._bits(pool) / (pool.bits_per_s or math.inf)
         return max((link_s, "the link"), (shared_s, "the trainer's NICs"))
 
-    def _bits(self, pool: Pool) -> float:
+    def _bits(self, pool: ModelledPool) -> float:
         return 8 * pool.engines * self.wire_bytes(pool)
 
     def bottleneck(self, number: int, cores: float) -> str:
@@ -274,7 +274,11 @@ class _Pipeline:
 
 
 def predict(
-    trainer: Trainer, nbytes: float, changed: float, pools: Sequence[Pool], cores: float = math.inf
+    trainer: ModelledTrainer,
+    nbytes: float,
+    changed: float,
+    pools: Sequence[ModelledPool],
+    cores: float = math.inf,
 ) -> list[Prediction]:
     """For each pool. With `cores`, all processes share so many."""
     pipeline = _Pipeline(trainer, nbytes, changed, pools)
@@ -290,6 +294,6 @@ def predict(
     ]
 
 
-def form_of(device: Device, nbytes: float, changed: float, wire_bytes: float) -> str:
+def form_of(device: DeviceCosts, nbytes: float, changed: float, wire_bytes: float) -> str:
     """The form that an update of this size travelled in."""
     return min(FORMS, key=lambda f: abs(device.cost(f, "wire_bytes", nbytes, changed) - wire_bytes))

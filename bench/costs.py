@@ -11,22 +11,22 @@ import torch
 import torch.distributed as dist
 
 from sparsesync.bench import elasticity, planning, shards
-from sparsesync.bench.model import Model, main_dtype, nbytes_of
-from sparsesync.bench.workload import Source, Workload, open_workload
+from sparsesync.bench.model import ModelSpec, main_dtype, nbytes_of
+from sparsesync.bench.tables import Result
+from sparsesync.bench.workload import Workload, WorkloadSpec, open_workload
 from sparsesync.bench.world import World
 from sparsesync.bindings.api.blocking import Publisher, Subscriber
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import MismatchError
 from sparsesync.kernels.format import MAX_SEGMENT_BYTES, MAX_SEGMENT_ELEMENTS
 
-Result = dict[str, Any]
 ENGINE_RANKS = 3
 CPU = torch.device("cpu")
 
 
-def run(world: World, source: dict[str, Any], status: Status) -> Result:
-    workload = open_workload(Source(**source))
-    trainer, engine = (Model.zeros(workload.specs, CPU) for _ in range(2))
+def run(world: World, source: dict[str, Any], status: ShowStatus) -> Result:
+    workload = open_workload(WorkloadSpec(**source))
+    trainer, engine = (ModelSpec.zeros(workload.specs, CPU) for _ in range(2))
     result: Result = {"workload": workload.label, "dense_bytes": nbytes_of(workload.specs)}
     if world.rank == 0:
         status("catching up and repairing")
@@ -34,7 +34,7 @@ def run(world: World, source: dict[str, Any], status: Status) -> Result:
         status("snapshot-free mode")
         result |= _snapshot_free(workload, trainer, engine)
         status("resuming and joining")
-        result["resuming"] = elasticity.resuming(Source(**source), trainer, engine)
+        result["resuming"] = elasticity.resuming(WorkloadSpec(**source), trainer, engine)
         result["joining"] = elasticity.joining(workload, trainer)
         status("planning")
         result["planning"] = planning.measure()
@@ -42,7 +42,7 @@ def run(world: World, source: dict[str, Any], status: Status) -> Result:
     return result | _resharding(workload, trainer, engine, world)
 
 
-def _sync(publisher: Publisher, subscribers: list[Subscriber], *models: Model) -> int:
+def _sync(publisher: Publisher, subscribers: list[Subscriber], *models: ModelSpec) -> int:
     """Publish, and return the bytes that it took these subscribers to hold the trainer's bits."""
     update = publisher.publish()
     for subscriber in subscribers:
@@ -53,7 +53,7 @@ def _sync(publisher: Publisher, subscribers: list[Subscriber], *models: Model) -
     return sum(sent[subscriber.name] for subscriber in subscribers)
 
 
-def _recovery(workload: Workload, trainer: Model, engine: Model) -> Result:
+def _recovery(workload: Workload, trainer: ModelSpec, engine: ModelSpec) -> Result:
     late = engine.clone()
     for model in (trainer, engine, late):
         workload.load(0, model)
@@ -80,7 +80,7 @@ def _recovery(workload: Workload, trainer: Model, engine: Model) -> Result:
     }
 
 
-def _snapshot_free(workload: Workload, trainer: Model, engine: Model) -> Result:
+def _snapshot_free(workload: Workload, trainer: ModelSpec, engine: ModelSpec) -> Result:
     """The rise in peak memory over the last step, replayed by SGD on an fp32 master."""
     workload.load(workload.steps - 2, engine)
     workload.load(workload.steps - 1, trainer)
@@ -104,7 +104,7 @@ def _peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def _resharding(workload: Workload, trainer: Model, engine: Model, world: World) -> Result:
+def _resharding(workload: Workload, trainer: ModelSpec, engine: ModelSpec, world: World) -> Result:
     """The last step, from trainer ranks that split rows to an engine that is tensor-parallel."""
     for model in (trainer, engine):
         workload.load(workload.steps - 2, model)

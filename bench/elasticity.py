@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 from sparsesync.bench.shapes import ARCHITECTURES
-from sparsesync.bench.workload import Simulated, Source, Workload, open_workload
+from sparsesync.bench.workload import Simulated, Workload, WorkloadSpec, open_workload
 from sparsesync.bindings.api.blocking import Publisher, Subscriber
 from sparsesync.control.errors import MismatchError
 
@@ -16,7 +16,7 @@ STEPS_BACK = 3
 JOINERS = 8
 
 
-def resuming(source: Source, trainer: Model, engine: Model) -> dict[str, Any]:
+def resuming(source: WorkloadSpec, trainer: ModelSpec, engine: ModelSpec) -> dict[str, Any]:
     """The new trainer takes a step of its own before it publishes, which no engine has seen."""
     workload = open_workload(source)
     if source.name in ARCHITECTURES:
@@ -42,10 +42,10 @@ def resuming(source: Source, trainer: Model, engine: Model) -> dict[str, Any]:
             return {"steps_back": back, "bytes": _sent(publisher, {subscriber: engine}, trainer)}
 
 
-def joining(workload: Workload, trainer: Model) -> dict[str, Any]:
+def joining(workload: Workload, trainer: ModelSpec) -> dict[str, Any]:
     """Engines that share, and hold nothing. Full copies travel uncompressed."""
     workload.load(0, trainer)
-    models = [Model.zeros(workload.specs, trainer.buffer.device) for _ in range(JOINERS)]
+    models = [ModelSpec.zeros(workload.specs, trainer.buffer.device) for _ in range(JOINERS)]
     profile = {"default": {"compress": False}}
     with ExitStack() as stack:
         publisher = Publisher(trainer.tensors, encoding="compact", profile=profile)
@@ -61,7 +61,7 @@ def joining(workload: Workload, trainer: Model) -> dict[str, Any]:
     return {"engines": JOINERS, "copy_bytes": copy_bytes, "delta_bytes": delta_bytes}
 
 
-def _sent(publisher: Publisher, engines: dict[Subscriber, Model], trainer: Model) -> int:
+def _sent(publisher: Publisher, engines: dict[Subscriber, ModelSpec], trainer: ModelSpec) -> int:
     """Publish, update all engines at once, and return what the trainer sent in all."""
     update = publisher.publish()
     with ThreadPoolExecutor(len(engines)) as threads:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import sparsesync
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 
 #: Small enough that the temporaries of a slice stay in a CPU's cache.
 HOST_SLICE = 1 << 21
@@ -25,18 +25,18 @@ HOST_SLICE = 1 << 21
 DEVICE_SLICE = 1 << 28
 
 
-class Encoder(Protocol):
-    def encode(self, old: Model, new: Model) -> tuple[Any, int]:
+class ComparedEncoder(Protocol):
+    def encode(self, old: ModelSpec, new: ModelSpec) -> tuple[Any, int]:
         """A delta, and its size in bytes."""
 
-    def apply(self, model: Model, delta: Any) -> None: ...
+    def apply(self, model: ModelSpec, delta: Any) -> None: ...
 
 
-def slices(model: Model) -> tuple[torch.Tensor, ...]:
+def slices(model: ModelSpec) -> tuple[torch.Tensor, ...]:
     return torch.split(model.words, DEVICE_SLICE if model.buffer.is_cuda else HOST_SLICE)
 
 
-def _arrays(*models: Model) -> Iterator[tuple[Any, ...]]:
+def _arrays(*models: ModelSpec) -> Iterator[tuple[Any, ...]]:
     return zip(*([part.numpy() for part in slices(model)] for model in models), strict=True)
 
 
@@ -50,26 +50,26 @@ def scatter(words: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) ->
     words.index_copy_(0, indices.long(), values)
 
 
-class SparseSync:
+class SparseSyncEncoder:
     def __init__(self, encoding: Literal["compact", "plain"]) -> None:
         self.encoding = encoding
 
-    def encode(self, old: Model, new: Model) -> tuple[Any, int]:
+    def encode(self, old: ModelSpec, new: ModelSpec) -> tuple[Any, int]:
         delta = sparsesync.diff(old.tensors, new.tensors, encoding=self.encoding)
         return delta, len(delta)
 
-    def apply(self, model: Model, delta: Any) -> None:
+    def apply(self, model: ModelSpec, delta: Any) -> None:
         sparsesync.patch(model.tensors, delta)
 
 
 class IndexValue:
     """torch's compare and `nonzero`, with an int32 index and a value for each change."""
 
-    def encode(self, old: Model, new: Model) -> tuple[Any, int]:
+    def encode(self, old: ModelSpec, new: ModelSpec) -> tuple[Any, int]:
         delta = list(map(changed_in, slices(old), slices(new)))
         return delta, sum(indices.nbytes + values.nbytes for indices, values in delta)
 
-    def apply(self, model: Model, delta: Any) -> None:
+    def apply(self, model: ModelSpec, delta: Any) -> None:
         for words, (indices, values) in zip(slices(model), delta, strict=True):
             scatter(words, indices, values)
 
@@ -85,11 +85,11 @@ class _Zstd:
 class XorZstd(_Zstd):
     """The XOR of old and new, all of it, through zstd at level 1."""
 
-    def encode(self, old: Model, new: Model) -> tuple[Any, int]:
+    def encode(self, old: ModelSpec, new: ModelSpec) -> tuple[Any, int]:
         delta = [self.compress((before ^ after).data) for before, after in _arrays(old, new)]
         return delta, sum(map(len, delta))
 
-    def apply(self, model: Model, delta: Any) -> None:
+    def apply(self, model: ModelSpec, delta: Any) -> None:
         for (words,), frame in zip(_arrays(model), delta, strict=True):
             words ^= np.frombuffer(self.decompress(frame), words.dtype)
 
@@ -100,7 +100,7 @@ class GapsZstd(_Zstd):
     A gap of 255 or more is a run of bytes of 255, and then the remainder.
     """
 
-    def encode(self, old: Model, new: Model) -> tuple[Any, int]:
+    def encode(self, old: ModelSpec, new: ModelSpec) -> tuple[Any, int]:
         delta = []
         for before, after in _arrays(old, new):
             at = np.flatnonzero(before != after)
@@ -113,7 +113,7 @@ class GapsZstd(_Zstd):
             delta.append([self.compress(stream.tobytes()) for stream in (gaps, *planes)])
         return delta, sum(len(frame) for frames in delta for frame in frames)
 
-    def apply(self, model: Model, delta: Any) -> None:
+    def apply(self, model: ModelSpec, delta: Any) -> None:
         for (words,), frames in zip(_arrays(model), delta, strict=True):
             gaps, *planes = (np.frombuffer(self.decompress(frame), np.uint8) for frame in frames)
             at = np.cumsum(gaps, dtype=np.int64)[gaps != 255]
@@ -132,7 +132,7 @@ class Fireworks:
         self.library = importlib.import_module(self.MODULE)
         warnings.filterwarnings("ignore", "The given buffer is not writable", module=self.MODULE)
 
-    def encode(self, old: Model, new: Model) -> tuple[Any, int]:
+    def encode(self, old: ModelSpec, new: ModelSpec) -> tuple[Any, int]:
         compress = self.library.delta_compress
         delta = {
             name: compress(src=before, dst=new.tensors[name], compression_format="arc_v3")
@@ -140,7 +140,7 @@ class Fireworks:
         }
         return delta, sum(data.nbytes for data, _ in delta.values())
 
-    def apply(self, model: Model, delta: Any) -> None:
+    def apply(self, model: ModelSpec, delta: Any) -> None:
         for name, (data, checksum) in delta.items():
             tensor = model.tensors[name]
             restored = self.library.delta_decompress(
@@ -149,14 +149,14 @@ class Fireworks:
             tensor.copy_(restored)
 
 
-def encoders_for(device: torch.device) -> tuple[dict[str, Encoder], list[str]]:
+def encoders_for(device: torch.device) -> tuple[dict[str, ComparedEncoder], list[str]]:
     """The encoders that can run, and a note on each one that is not installed."""
-    encoders: dict[str, Encoder] = {
-        "sparsesync": SparseSync("compact"),
-        "sparsesync, plain": SparseSync("plain"),
+    encoders: dict[str, ComparedEncoder] = {
+        "sparsesync": SparseSyncEncoder("compact"),
+        "sparsesync, plain": SparseSyncEncoder("plain"),
         "index + value": IndexValue(),
     }
-    optional: list[tuple[str, Callable[[], Encoder], str]] = [
+    optional: list[tuple[str, Callable[[], ComparedEncoder], str]] = [
         ("XOR + zstd", XorZstd, "zstandard"),
         ("gaps + zigzag + zstd", GapsZstd, "zstandard"),
         ("fireworks arc_v3", Fireworks, Fireworks.MODULE),

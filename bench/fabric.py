@@ -15,7 +15,7 @@ import uvloop
 from sparsesync.bench import links
 from sparsesync.bench.figures import settle
 from sparsesync.bench.world import TIMEOUT_S, World
-from sparsesync.bindings.terminal.display import Status, size
+from sparsesync.bindings.terminal.display import ShowStatus, size
 from sparsesync.control.errors import DeadlineError, MismatchError, TransportError, UsageError
 from sparsesync.control.net.access import Access
 from sparsesync.control.net.sockets import join_address, parse_address
@@ -116,7 +116,7 @@ async def _lane(world: World, ends: _Ends, sender: int) -> Lane:
 
 
 async def _try(
-    world: World, plan: dict[str, Any], name: str, device: torch.device, status: Status
+    world: World, plan: dict[str, Any], name: str, device: torch.device, status: ShowStatus
 ) -> dict[str, Any] | str:
     """The measurements, or why one of the ranks cannot start this transport."""
     network = Network(Access.of(world.token), name, plan["require"], PEER_TIMEOUT_S)
@@ -139,7 +139,7 @@ async def _try(
 
 
 async def _measure(
-    world: World, plan: dict[str, Any], ends: _Ends, device: torch.device, status: Status
+    world: World, plan: dict[str, Any], ends: _Ends, device: torch.device, status: ShowStatus
 ) -> dict[str, Any]:
     volume = plan["bits_per_s"] / 8 * SAMPLE_S if plan["bits_per_s"] else SAMPLE_BYTES
     try:
@@ -166,7 +166,7 @@ async def _measure(
     }
 
 
-def run(world: World, plan: dict[str, Any], status: Status) -> dict[str, Any]:
+def run(world: World, plan: dict[str, Any], status: ShowStatus) -> dict[str, Any]:
     if world.size != 2:
         raise UsageError(f"the fabric is measured between 2 ranks, but {world.size} were started")
     kinds = world.gather(world.device.type)

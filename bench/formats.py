@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 from sparsesync.bench.workload import Workload
 from sparsesync.bindings.api.offline import diff
 from sparsesync.bindings.models.described import described
 from sparsesync.bindings.models.formats.configs import is_quantized_by_default
 from sparsesync.bindings.models.formats.weights import Quantized
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.bindings.transforms import BlockFp8, ChannelFp8, Format, Mxfp4, Nvfp4
 from sparsesync.control.errors import UsageError, printable
 from sparsesync.engine.memory.weights import Weights
@@ -35,8 +35,8 @@ FORMATS: dict[str, Format] = {
 _WIDEST_BLOCK = 32
 
 
-def measure(workload: Workload, status: Status) -> dict[str, Any]:
-    model = Model.zeros(workload.specs, torch.device("cpu"))
+def measure(workload: Workload, status: ShowStatus) -> dict[str, Any]:
+    model = ModelSpec.zeros(workload.specs, torch.device("cpu"))
     linear = {
         spec.name: spec.nbytes
         for spec in workload.specs
@@ -65,7 +65,7 @@ def measure(workload: Workload, status: Status) -> dict[str, Any]:
     return {"workload": workload.label, "quantized_share": share, "formats": rows}
 
 
-def _updates(workload: Workload, model: Model, weights: Weights) -> tuple[int, list[int]]:
+def _updates(workload: Workload, model: ModelSpec, weights: Weights) -> tuple[int, list[int]]:
     """The bytes of the served model, and of the delta to each step after the first."""
     sizes: list[int] = []
     old: dict[str, torch.Tensor] = {}

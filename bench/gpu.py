@@ -18,14 +18,14 @@ import torch
 
 from sparsesync.bench.encoders import changed_in, scatter, slices
 from sparsesync.bench.figures import settle, timed
-from sparsesync.bench.methods import SparseSync
-from sparsesync.bench.model import Model, Spec
+from sparsesync.bench.methods import SparseSyncMethod
+from sparsesync.bench.model import ModelSpec, Spec
 from sparsesync.bench.shapes import scaled
 from sparsesync.bench.stages import Stages
-from sparsesync.bench.workload import Source, back_and_forth, open_workload
+from sparsesync.bench.workload import WorkloadSpec, back_and_forth, open_workload
 from sparsesync.bench.world import TIMEOUT_S, World
 from sparsesync.bindings.layouts import Split, place
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import MismatchError
 from sparsesync.kernels.format import Form
 
@@ -38,17 +38,17 @@ IDLE_TOKENS = 20
 Samples = dict[str, list[float]]
 
 
-class Trainer:
-    def __init__(self, source: Source, device: torch.device) -> None:
+class SimulatedTrainer:
+    def __init__(self, source: WorkloadSpec, device: torch.device) -> None:
         self.workload = open_workload(source)
-        self.model, self._moves = Model.zeros(self.workload.specs, device), itertools.count()
+        self.model, self._moves = ModelSpec.zeros(self.workload.specs, device), itertools.count()
         self.step()
 
     def step(self) -> None:
         self.workload.load(back_and_forth(next(self._moves), self.workload.steps), self.model)
 
 
-class Part:
+class EngineShard:
     """What one of an engine's ranks holds: matrices cut as tensor parallelism cuts them."""
 
     def __init__(self, specs: list[Spec], rank: int, ranks: int, device: torch.device) -> None:
@@ -63,19 +63,21 @@ class Part:
                 shape[dim] = min(each, shape[dim] - rank * each)
                 self._cuts[spec.name] = dim, rank * each, shape[dim]
             own.append(spec._replace(shape=tuple(shape)))
-        self.model = Model.zeros(own, device)
+        self.model = ModelSpec.zeros(own, device)
         self.tensors: dict[str, Any] = {
             name: place(tensor, splits[name]) if name in splits else tensor
             for name, tensor in self.model.tensors.items()
         }
 
-    def take(self, whole: Model) -> None:
+    def take(self, whole: ModelSpec) -> None:
         for name, tensor in whole.tensors.items():
             cut = self._cuts.get(name)
             self.model.tensors[name].copy_(tensor.narrow(*cut) if cut else tensor)
 
 
-def _index_and_value(live: Model, snapshot: Model, replica: Model) -> tuple[float, float]:
+def _index_and_value(
+    live: ModelSpec, snapshot: ModelSpec, replica: ModelSpec
+) -> tuple[float, float]:
     """Encoding and applying in plain torch, with no transfer and no check."""
     device, changes = live.buffer.device, []
     start = settle(device)
@@ -88,7 +90,7 @@ def _index_and_value(live: Model, snapshot: Model, replica: Model) -> tuple[floa
     return middle - start, settle(device) - middle
 
 
-def _alone(trainer: Trainer, rounds: int) -> Samples:
+def _alone(trainer: SimulatedTrainer, rounds: int) -> Samples:
     """The kernels, and what they are compared with."""
     live, samples = trainer.model, defaultdict(list)
     snapshot, replica = live.clone(), live.clone()
@@ -111,7 +113,7 @@ def _alone(trainer: Trainer, rounds: int) -> Samples:
     return samples
 
 
-def _decoder(model: Model, kind: str) -> Callable[[], object]:
+def _decoder(model: ModelSpec, kind: str) -> Callable[[], object]:
     """Stands for decoding a token, which reads every matrix once."""
     matrices = [tensor for tensor in model.tensors.values() if tensor.ndim == 2]
     inputs = [matrix.new_zeros(1, matrix.shape[1]) for matrix in matrices]
@@ -141,7 +143,9 @@ def _token_s(decode: Callable[[], object], device: torch.device) -> float:
     return time.monotonic() - start
 
 
-def _serve(world: World, method: SparseSync, decode: Callable[[], object]) -> tuple[float, float]:
+def _serve(
+    world: World, method: SparseSyncMethod, decode: Callable[[], object]
+) -> tuple[float, float]:
     """One update beside a decode loop. Returns a typical idle token's time, and the worst."""
     idle = sorted(_token_s(decode, world.device) for _ in range(IDLE_TOKENS))
     with ThreadPoolExecutor(1) as pool:
@@ -153,7 +157,11 @@ def _serve(world: World, method: SparseSync, decode: Callable[[], object]) -> tu
 
 
 def _beside_decoding(
-    world: World, method: SparseSync, trainer: Trainer | None, part: Part | None, rounds: int
+    world: World,
+    method: SparseSyncMethod,
+    trainer: SimulatedTrainer | None,
+    part: EngineShard | None,
+    rounds: int,
 ) -> Samples:
     samples: Samples = defaultdict(list)
     for kind in ("eager", "graph") if world.device.type == "cuda" else ("eager",):
@@ -173,13 +181,15 @@ def _beside_decoding(
     return shared
 
 
-def _syncs(world: World, specs: list[Spec], trainer: Trainer | None, rounds: int) -> Samples:
+def _syncs(
+    world: World, specs: list[Spec], trainer: SimulatedTrainer | None, rounds: int
+) -> Samples:
     """Into one engine, whose ranks are all of the world's but the first."""
     ranks, samples = world.size - 1, defaultdict(list)
-    part = None if trainer else Part(specs, world.rank - 1, ranks, world.device)
+    part = None if trainer else EngineShard(specs, world.rank - 1, ranks, world.device)
     held = trainer.model if trainer else part
     assert held
-    method = SparseSync(world, held, "auto", None)
+    method = SparseSyncMethod(world, held, "auto", None)
     for index in range(-WARM_UP[world.device.type], rounds):
         if trainer:
             trainer.step()
@@ -200,11 +210,13 @@ def _syncs(world: World, specs: list[Spec], trainer: Trainer | None, rounds: int
     return samples
 
 
-def _check(world: World, specs: list[Spec], trainer: Trainer | None, hashes: list[str]) -> None:
+def _check(
+    world: World, specs: list[Spec], trainer: SimulatedTrainer | None, hashes: list[str]
+) -> None:
     _release(world.device)
     for rank, found in enumerate(hashes) if trainer else ():
         assert trainer
-        expected = Part(specs, rank, len(hashes), world.device)
+        expected = EngineShard(specs, rank, len(hashes), world.device)
         expected.take(trainer.model)
         if expected.model.hash() != found:
             raise MismatchError(f"rank {rank} of an engine of {len(hashes)} has the wrong bits")
@@ -218,11 +230,11 @@ def _release(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def run(world: World, plan: dict[str, Any], status: Status) -> dict[str, Any]:
-    source, rounds = Source(**plan["source"]), plan["rounds"]
+def run(world: World, plan: dict[str, Any], status: ShowStatus) -> dict[str, Any]:
+    source, rounds = WorkloadSpec(**plan["source"]), plan["rounds"]
     specs = scaled(source.name, source.size)
     status("the kernels, index + value, and a copy")
-    trainer = Trainer(source, world.device) if world.rank == 0 else None
+    trainer = SimulatedTrainer(source, world.device) if world.rank == 0 else None
     result: dict[str, Any] = {"alone": trainer and _alone(trainer, rounds)}
     for name, size in (("whole", 2), ("resharded", RANKS)):
         status(f"the {name} sync")

@@ -7,7 +7,7 @@ measured: the kernels are bound by memory, so its times are scaled by the two me
 
 from __future__ import annotations
 
-from sparsesync.bench.cost_model import FORMS, Device
+from sparsesync.bench.cost_model import FORMS, DeviceCosts
 
 #: By name, how many times as long as on the H200 the kernels take.
 SLOWDOWNS = {"h200": 1.0, "h100": 4.8 / 3.35}
@@ -25,7 +25,7 @@ _MILLISECONDS = {
 _BYTES_A_CHANGE = {"compact": 0.919, "plain": 6.0}
 
 
-def stand_in(name: str, host: Device) -> Device:
+def stand_in(name: str, host: DeviceCosts) -> DeviceCosts:
     """That GPU, in a machine whose Python and sockets cost what they do on `host`."""
     kernels = {}
     for stage, (once, fivefold) in _MILLISECONDS.items():
@@ -37,4 +37,4 @@ def stand_in(name: str, host: Device) -> Device:
         | {"host": [0.0, host.costs[form]["host"][1]], "wire_bytes": [0.0, _BYTES_A_CHANGE[form]]}
         for form in FORMS
     }
-    return Device("cuda", costs, host.overheads)
+    return DeviceCosts("cuda", costs, host.overheads)

@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 from sparsesync.bench import cluster, costs, fabric, gpu, links, model_check, sync
 from sparsesync.bench.machine import machine
+from sparsesync.bench.tables import Result
 from sparsesync.bench.world import Place, World, launched, meet
-from sparsesync.bindings.terminal.children import Channel, Child, receive_any, serve
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.children import Child, ChildChannel, receive_any, serve
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import TransportError, UsageError, printable
 
-Result = dict[str, Any]
-WORK: dict[str, Callable[[World, Any, Status], Result]] = {
+WORK: dict[str, Callable[[World, Any, ShowStatus], Result]] = {
     "sync": sync.run,
     "fabric": fabric.run,
     "costs": costs.run,
@@ -31,7 +31,7 @@ WORK: dict[str, Callable[[World, Any, Status], Result]] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class RankJob:
     work: str  # a key of WORK
     plan: Any  # its argument, as JSON
     device: str
@@ -51,7 +51,7 @@ def _among_ranks(rank: int) -> Iterator[None]:
         raise TransportError(f"rank {rank} is cut off from the other ranks: {cause}") from error
 
 
-def _take_part(job: Job, place: Place, namespace: str | None, status: Status) -> Result:
+def _take_part(job: RankJob, place: Place, namespace: str | None, status: ShowStatus) -> Result:
     with _among_ranks(place.rank):
         world = meet(place, job.device, namespace)
         cores = len(os.sched_getaffinity(0))
@@ -63,7 +63,7 @@ def _take_part(job: Job, place: Place, namespace: str | None, status: Status) ->
     return result | {"machines": list(machines.values()), "threads": torch.get_num_threads()}
 
 
-def launch(job: Job, ranks: int, private: bool, status: Status) -> Result | None:
+def launch(job: RankJob, ranks: int, private: bool, status: ShowStatus) -> Result | None:
     """The job's result; None on the ranks of torchrun or Slurm other than the first.
 
     With `private`, the ranks talk TCP in a network namespace whose rate they may limit.
@@ -103,9 +103,9 @@ def launch(job: Job, ranks: int, private: bool, status: Status) -> Result | None
     return answer
 
 
-def _child(parent: Channel) -> None:
+def _child(parent: ChildChannel) -> None:
     order = parent.receive()
-    job, place = Job(**order["job"]), Place(**order["place"])
+    job, place = RankJob(**order["job"]), Place(**order["place"])
     result = _take_part(job, place, order["namespace"], lambda text: parent.send(status=text))
     if place.rank == 0:
         parent.send(result=result)

@@ -6,23 +6,21 @@ import asyncio
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 import sparsesync
 from sparsesync.bench.figures import figure, paired, target
-from sparsesync.bench.tables import verdicts
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bench.tables import Result, verdicts
+from sparsesync.bindings.terminal.display import ShowStatus
 
-Result = dict[str, Any]
-Model = dict[str, torch.Tensor]
+StateDict = dict[str, torch.Tensor]
 
 SHAPE = 16, 32
 HEARTBEAT_S = 0.002
 
 
-def measure(count: int, rounds: int, status: Status) -> Result:
+def measure(count: int, rounds: int, status: ShowStatus) -> Result:
     values = torch.randn(count, *SHAPE, generator=torch.Generator().manual_seed(0)).bfloat16()
     old = _model(values)
     values.view(torch.int16).view(-1)[::100] ^= 1
@@ -44,13 +42,13 @@ def render(result: Result) -> Iterator[str]:
     yield from verdicts(result)
 
 
-def _model(values: torch.Tensor) -> Model:
+def _model(values: torch.Tensor) -> StateDict:
     return {
         f"layers.{i // 1000}.experts.{i % 1000}.weight": t.clone() for i, t in enumerate(values)
     }
 
 
-def _diff_times(old: Model, new: Model) -> tuple[float, float]:
+def _diff_times(old: StateDict, new: StateDict) -> tuple[float, float]:
     """In CPU time: of a `torch.equal` of each pair, and of `diff`."""
     started_s = time.process_time()
     for name, tensor in old.items():
@@ -60,7 +58,7 @@ def _diff_times(old: Model, new: Model) -> tuple[float, float]:
     return between_s - started_s, time.process_time() - between_s
 
 
-def _longest_stall_s(trainer: Model, engine: Model) -> float:
+def _longest_stall_s(trainer: StateDict, engine: StateDict) -> float:
     """Both ends share this process, so each loop also bears the other end's hold on the GIL."""
     done = threading.Event()
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import sparsesync
 from sparsesync.bench.encoders import changed_in, scatter, slices
 from sparsesync.bench.figures import settle
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 from sparsesync.bench.world import TIMEOUT_S, World
 from sparsesync.control.net.sockets import join_address
 
@@ -23,7 +23,7 @@ SLICES_PER_BUCKET = 8
 
 
 @dataclass(frozen=True)
-class Sent:
+class SendCost:
     stall_s: float
     wire_bytes: int  # to one rollout, on average: each link chooses its own form
     transport: str
@@ -31,7 +31,7 @@ class Sent:
 
 
 class Method(Protocol):
-    def send(self) -> Sent: ...
+    def send(self) -> SendCost: ...
 
     def receive(self) -> float:
         """Returns how long the rollout's weights were being written."""
@@ -42,7 +42,7 @@ class Method(Protocol):
 class DenseBroadcast:
     """`torch.distributed.broadcast`, straight from the trainer's weights into the rollouts'."""
 
-    def __init__(self, world: World, model: Model) -> None:
+    def __init__(self, world: World, model: ModelSpec) -> None:
         self.world, self.model = world, model
 
     def receive(self) -> float:
@@ -53,8 +53,8 @@ class DenseBroadcast:
         self.world.barrier()
         return busy
 
-    def send(self) -> Sent:
-        return Sent(self.receive(), self.model.buffer.nbytes, self.world.backend)
+    def send(self) -> SendCost:
+        return SendCost(self.receive(), self.model.buffer.nbytes, self.world.backend)
 
     def close(self) -> None:
         pass
@@ -66,14 +66,14 @@ class IndexValueBroadcast:
     Buckets travel while later ones are compared, and the rollout pauses only to scatter.
     """
 
-    def __init__(self, world: World, model: Model) -> None:
+    def __init__(self, world: World, model: ModelSpec) -> None:
         self.world, self.model = world, model
         self.live = slices(model)
         self.snapshot = slices(model.clone()) if world.rank == 0 else ()
         every = range(len(self.live))
         self.buckets = [every[at : at + SLICES_PER_BUCKET] for at in every[::SLICES_PER_BUCKET]]
 
-    def send(self) -> Sent:
+    def send(self) -> SendCost:
         start, nbytes, transfers = time.monotonic(), 0, []
         for bucket in self.buckets:
             found = [changed_in(self.snapshot[index], self.live[index]) for index in bucket]
@@ -90,7 +90,7 @@ class IndexValueBroadcast:
         for transfer in transfers:
             transfer.wait()
         self.world.barrier()
-        return Sent(stall, nbytes, self.world.backend)
+        return SendCost(stall, nbytes, self.world.backend)
 
     def _take(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         message = torch.empty(count, dtype=dtype, device=self.world.device)
@@ -121,7 +121,7 @@ class HasTensors(Protocol):
     def tensors(self) -> Mapping[str, Any]: ...
 
 
-class SparseSync:
+class SparseSyncMethod:
     """The public API, as a trainer and a rollout call it. Opening it includes the join."""
 
     def __init__(
@@ -158,12 +158,12 @@ class SparseSync:
             world.barrier()
             self.receive()
 
-    def send(self) -> Sent:
+    def send(self) -> SendCost:
         start = time.monotonic()
         update = self.publisher.publish()
         stall = time.monotonic() - start
         report = update.wait(timeout=TIMEOUT_S)
-        return Sent(
+        return SendCost(
             stall,
             sum(report.wire_bytes.values()) // len(report.wire_bytes),
             ", ".join(sorted(set(report.transports.values()))),
@@ -186,7 +186,7 @@ class SparseSync:
 
 
 def open_method(
-    name: str, world: World, model: Model, bucket_size: int | None, link: dict[str, Any]
+    name: str, world: World, model: ModelSpec, bucket_size: int | None, link: dict[str, Any]
 ) -> Method:
     """Every rank calls this with the same bits in `model`."""
     match name:
@@ -195,4 +195,4 @@ def open_method(
         case "index-value":
             return IndexValueBroadcast(world, model)
         case encoding:
-            return SparseSync(world, model, encoding, bucket_size, **link)
+            return SparseSyncMethod(world, model, encoding, bucket_size, **link)

@@ -58,16 +58,16 @@ def main_dtype(specs: Sequence[Spec]) -> torch.dtype:
     return totals.most_common(1)[0][0]
 
 
-class Model:
+class ModelSpec:
     def __init__(self, specs: Sequence[Spec], buffer: torch.Tensor) -> None:
         self.specs, self.buffer = specs, buffer
 
     @classmethod
-    def zeros(cls, specs: Sequence[Spec], device: torch.device) -> Model:
+    def zeros(cls, specs: Sequence[Spec], device: torch.device) -> ModelSpec:
         return cls(specs, torch.zeros(nbytes_of(specs), dtype=torch.uint8, device=device))
 
-    def clone(self) -> Model:
-        return Model(self.specs, self.buffer.clone())
+    def clone(self) -> ModelSpec:
+        return ModelSpec(self.specs, self.buffer.clone())
 
     @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -86,7 +86,7 @@ class Model:
         """The buffer as integers of the main dtype's width, so that comparisons are of bits."""
         return self.buffer.view(INTEGERS[min(self.dtype.itemsize, 8)])
 
-    def same_bits(self, other: Model) -> bool:
+    def same_bits(self, other: ModelSpec) -> bool:
         ours, theirs = (
             torch.split(model.buffer.view(torch.int64), 1 << 24) for model in (self, other)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -13,15 +13,14 @@ import sparsesync
 from sparsesync.bench import cost_model, links, shards
 from sparsesync.bench.calibration import calibrate
 from sparsesync.bench.figures import figure, target
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
+from sparsesync.bench.tables import Result
 from sparsesync.bench.trials import Steps
 from sparsesync.bench.units import show_rate
-from sparsesync.bench.workload import Source
+from sparsesync.bench.workload import WorkloadSpec
 from sparsesync.bench.world import TIMEOUT_S, World
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import MismatchError
-
-Result = dict[str, Any]
 
 WARM_UP = 3
 
@@ -51,8 +50,8 @@ SHAPES = [
 ]
 
 
-def run(world: World, plan: Result, status: Status) -> Result:
-    steps, rows = Steps(Source(**plan["source"])), []
+def run(world: World, plan: Result, status: ShowStatus) -> Result:
+    steps, rows = Steps(WorkloadSpec(**plan["source"])), []
     for shape in (Shape(*fields) for fields in plan["shapes"]):
         status(str(shape))
         # Just before each cluster runs, since a machine's speed drifts.
@@ -71,8 +70,10 @@ def run(world: World, plan: Result, status: Status) -> Result:
 
 def _model(shape: Shape, steps: Steps, rounds: int) -> float:
     device, report = calibrate(steps, rounds)
-    pool = cost_model.Pool(shape.bits_per_s, "compact", shape.engines, ranks=shape.engine_ranks)
-    trainer = cost_model.Trainer(device, shape.trainer_ranks)
+    pool = cost_model.ModelledPool(
+        shape.bits_per_s, "compact", shape.engines, ranks=shape.engine_ranks
+    )
+    trainer = cost_model.ModelledTrainer(device, shape.trainer_ranks)
     cores = len(os.sched_getaffinity(0))
     return cost_model.predict(trainer, report.dense_bytes, report.changed, [pool], cores)[0].seconds
 
@@ -117,7 +118,7 @@ def _measure(world: World, side: World, shape: Shape, steps: Steps, rounds: int)
     return seconds[WARM_UP:]
 
 
-def _check(served: Model, expected: Model, engine: World) -> None:
+def _check(served: ModelSpec, expected: ModelSpec, engine: World) -> None:
     ours, theirs = (
         shards.tensor_parallel(model, engine.rank, engine.size) for model in (served, expected)
     )

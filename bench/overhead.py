@@ -18,9 +18,9 @@ import psutil
 import torch
 
 import sparsesync
-from sparsesync.bench.model import Model, nbytes_of
+from sparsesync.bench.model import ModelSpec, nbytes_of
 from sparsesync.bench.shapes import scaled
-from sparsesync.bench.workload import Source, back_and_forth, open_workload
+from sparsesync.bench.workload import WorkloadSpec, back_and_forth, open_workload
 from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.control.errors import MismatchError, UsageError
 from sparsesync.engine import settings
@@ -68,8 +68,8 @@ def measure(name: str, size: int, batch_bytes: int, rounds: int) -> dict[str, An
     full_bytes = nbytes_of(scaled(name, size))
     if full_bytes // SHRINK > psutil.virtual_memory().available // COPIES:
         raise UsageError("there is no memory for a miniature of that: give a smaller --size")
-    workload = open_workload(Source(name, full_bytes // SHRINK))
-    trainer = Model.zeros(workload.specs, torch.device("cpu"))
+    workload = open_workload(WorkloadSpec(name, full_bytes // SHRINK))
+    trainer = ModelSpec.zeros(workload.specs, torch.device("cpu"))
     workload.load(0, trainer)
     engine, outside_s, kernels_s = trainer.clone(), [], []
     with (

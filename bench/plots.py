@@ -15,10 +15,10 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from sparsesync.bench import cluster_report, pool_reports
 from sparsesync.bench.cases import METHODS
 from sparsesync.bench.figures import figure
+from sparsesync.bench.tables import Result
 from sparsesync.bindings.terminal.display import duration, number, size
 from sparsesync.control.errors import printable
 
-Result = dict[str, Any]
 Plots = Iterator[tuple[str, Figure]]
 
 # Ours are blues, and the baselines are not. They stay apart for colour-blind readers.

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from sparsesync.bench import units
-from sparsesync.bench.commands import Density, Json, Out, Rounds, Size, Where, Workload, prepare
+from sparsesync.bench.commands import Density, Json, Out, Rounds, Size, Where, WorkloadName, prepare
 from sparsesync.bindings.cli.serve import (
     TlsCa,
     TlsCertificate,
@@ -25,7 +25,7 @@ from sparsesync.control.errors import UsageError, printable
 
 
 def pools(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     size: Size = None,
     density: Density = None,
     rounds: Rounds = 9,
@@ -44,7 +44,7 @@ def pools(
 
 
 def model(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     size: Size = None,
     density: Density = None,
     processes: Annotated[int, Option(min=2, help="Leave out clusters of more than so many.")] = 6,
@@ -55,7 +55,7 @@ def model(
     """The cost model's times beside those of small clusters on this machine."""
     prepare(out)
     from sparsesync.bench import model_check, results, setting
-    from sparsesync.bench.launch import Job, launch
+    from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
 
@@ -64,7 +64,7 @@ def model(
     shapes = [shape for shape in model_check.SHAPES if shape.processes <= processes]
     ranks = max(shape.processes for shape in shapes)
     source = setting.one_source(workload, size, density, models=7 * ranks)
-    job = Job("model", {"source": asdict(source), "rounds": rounds, "shapes": shapes}, "cpu", 1)
+    job = RankJob("model", {"source": asdict(source), "rounds": rounds, "shapes": shapes}, "cpu", 1)
     with progress() as status:
         result = launch(job, ranks, True, status)
     if result:
@@ -72,7 +72,7 @@ def model(
 
 
 def tune(
-    workload: Workload = "dense-8b",
+    workload: WorkloadName = "dense-8b",
     listen: Annotated[str | None, Option(help="Sweep the pools that join this host:port.")] = None,
     subscribers: Annotated[int, Option(min=1, help="How many to wait for, in all pools.")] = 1,
     join: Annotated[str | None, Option(help="Be one of those, for the sweep at host:port.")] = None,

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from statistics import median
-from typing import Any
 
 from sparsesync.bench import tables
 from sparsesync.bench.figures import figure, paired
+from sparsesync.bench.tables import Result
 from sparsesync.bench.units import show_rate
 from sparsesync.bindings.terminal.display import duration, number, size
-
-Result = dict[str, Any]
 
 
 def show_settings(settings: Result) -> str:

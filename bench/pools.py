@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from statistics import median
-from typing import Any
 
 import sparsesync
 from sparsesync.bench import cost_model
 from sparsesync.bench.calibration import calibrate
 from sparsesync.bench.figures import figure, paired, target
 from sparsesync.bench.rig import Rig, fingerprint, host
-from sparsesync.bench.trials import WARM_UP, Steps, Trainer, Trial, sweep
+from sparsesync.bench.tables import Result
+from sparsesync.bench.trials import WARM_UP, Steps, TimedUpdate, TrialTrainer, sweep
 from sparsesync.bench.units import show_rate
-from sparsesync.bench.workload import Source
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bench.workload import WorkloadSpec
+from sparsesync.bindings.terminal.display import ShowStatus
 
-Result = dict[str, Any]
 Rates = Mapping[str, float | None]
 
 RATES: Rates = {"near": None, "middle": 1e9, "far": 1e8}
@@ -28,27 +27,29 @@ BEHIND_RELAY = 8
 BLOCK = 3
 
 
-def prepared(plan: Result, status: Status) -> tuple[Steps, Result]:
+def prepared(plan: Result, status: ShowStatus) -> tuple[Steps, Result]:
     """The workload, with its sizes and its costs on this host."""
     status("loading the workload, and timing its stages")
-    steps = Steps(Source(**plan["source"]), plan.get("device", "cpu"))
+    steps = Steps(WorkloadSpec(**plan["source"]), plan.get("device", "cpu"))
     device, report = calibrate(steps, plan["rounds"])
     sizes = {key: getattr(report, key) for key in ("dense_bytes", "elements", "changed")}
     return steps, {"workload": steps.label, **device.to_result(), **sizes}
 
 
 @contextmanager
-def training(rig: Rig, steps: Steps) -> Iterator[Trainer]:
+def training(rig: Rig, steps: Steps) -> Iterator[TrialTrainer]:
     """A publisher on all of the namespace's addresses, whose every update is verified."""
     expected = [fingerprint(end.tensors) for end in steps.ends]
     with sparsesync.Publisher(steps.live.tensors, "0.0.0.0:0", transport="tcp") as publisher:
         try:
-            yield Trainer(publisher, steps, lambda version: rig.check(version, expected[steps.at]))
+            yield TrialTrainer(
+                publisher, steps, lambda version: rig.check(version, expected[steps.at])
+            )
         finally:
             rig.clear()
 
 
-def join(rig: Rig, trainer: Trainer, rates: Rates, status: Status) -> Trial:
+def join(rig: Rig, trainer: TrialTrainer, rates: Rates, status: ShowStatus) -> TimedUpdate:
     """Put a rollout at the end of each link, and send them all a full copy."""
     status("starting the rollouts")
     for pool, rate in rates.items():
@@ -60,7 +61,9 @@ def join(rig: Rig, trainer: Trainer, rates: Rates, status: Status) -> Trial:
     return trainer.update()
 
 
-def _drops(rig: Rig, trainer: Trainer, best: Result, rounds: int, status: Status) -> Result:
+def _drops(
+    rig: Rig, trainer: TrialTrainer, best: Result, rounds: int, status: ShowStatus
+) -> Result:
     automatic, fixed, before = [], [], []
     for index in range(rounds):
         status(f"a tenfold drop: round {index + 1} of {rounds}")
@@ -78,7 +81,7 @@ def _drops(rig: Rig, trainer: Trainer, best: Result, rounds: int, status: Status
     }
 
 
-def _isolation(rig: Rig, trainer: Trainer, rounds: int, status: Status) -> Result:
+def _isolation(rig: Rig, trainer: TrialTrainer, rounds: int, status: ShowStatus) -> Result:
     """In blocks of updates, since the far pool's settings take a few to follow its link."""
     found: Result = {"unshaped_s": [], "shaped_s": []}
     for index in range(blocks := -(-rounds // BLOCK)):
@@ -90,7 +93,7 @@ def _isolation(rig: Rig, trainer: Trainer, rounds: int, status: Status) -> Resul
     return found
 
 
-def _relayed(rig: Rig, steps: Steps, rounds: int, status: Status) -> Result:
+def _relayed(rig: Rig, steps: Steps, rounds: int, status: ShowStatus) -> Result:
     status(f"starting a relay with {BEHIND_RELAY} subscribers")
     rig.shape("far", None)
     carried, trials = [], []
@@ -112,7 +115,7 @@ def _relayed(rig: Rig, steps: Steps, rounds: int, status: Status) -> Result:
     }
 
 
-def measure(rig: Rig, plan: Result, status: Status) -> Result:
+def measure(rig: Rig, plan: Result, status: ShowStatus) -> Result:
     rounds = plan["rounds"]
     steps, result = prepared(plan, status)
     with training(rig, steps) as trainer:
@@ -133,12 +136,14 @@ def targets(result: Result) -> list[Result]:
     rows = []
 
     def modelled(rates: Rates, wire_bytes: Mapping[str, float]) -> dict[str, float]:
-        device = cost_model.Device.of(result)
+        device = cost_model.DeviceCosts.of(result)
         asked = [
-            cost_model.Pool(rate, cost_model.form_of(device, *size, wire_bytes[pool]))
+            cost_model.ModelledPool(rate, cost_model.form_of(device, *size, wire_bytes[pool]))
             for pool, rate in rates.items()
         ]
-        found = cost_model.predict(cost_model.Trainer(device), *size, asked, result["cores"])
+        found = cost_model.predict(
+            cost_model.ModelledTrainer(device), *size, asked, result["cores"]
+        )
         return {pool: one.seconds for pool, one in zip(rates, found, strict=True)}
 
     for pool, rate in RATES.items():

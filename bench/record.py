@@ -10,14 +10,14 @@ from safetensors.torch import save_file
 
 from sparsesync.bindings.demo.grpo import Trainer, sample
 from sparsesync.bindings.demo.policy import SERVING_DTYPE, device_of, load_policy
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import Error, UsageError, printable
 
 GROUPS = 4
 
 
 def record(
-    folder: Path, model: str | None, warmup: int, steps: int, lr: float, status: Status
+    folder: Path, model: str | None, warmup: int, steps: int, lr: float, status: ShowStatus
 ) -> None:
     """Write the served weights after `warmup` steps, and after each of `steps` more."""
     folder.mkdir(parents=True, exist_ok=True)

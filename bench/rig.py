@@ -23,14 +23,13 @@ import xxhash
 import sparsesync
 from sparsesync.bench import links
 from sparsesync.bench.links import _identity, _run, _tool
+from sparsesync.bench.tables import Result
 from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.bindings.api.relay import Relay, host_copy
 from sparsesync.bindings.api.subscribing import Specs
-from sparsesync.bindings.terminal.children import Channel, Child, serve
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.children import Child, ChildChannel, serve
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import MismatchError, UsageError
-
-Result = dict[str, Any]
 
 
 def fingerprint(tensors: dict[str, torch.Tensor]) -> str:
@@ -112,7 +111,7 @@ def _tc(arguments: str) -> None:
     _run(_tool("tc"), *arguments.split())
 
 
-def launch(module: str, plan: Result, status: Status) -> Result:
+def launch(module: str, plan: Result, status: ShowStatus) -> Result:
     """Run `python -m module`, which calls `host`, in a namespace of its own."""
     environment = {"SPARSESYNC_TOKEN": secrets.token_hex(16), "OMP_NUM_THREADS": "1"}
     with (
@@ -128,8 +127,8 @@ def launch(module: str, plan: Result, status: Status) -> Result:
     return result
 
 
-def host(work: Callable[[Rig, Result, Status], Result]) -> None:
-    def main(parent: Channel) -> None:
+def host(work: Callable[[Rig, Result, ShowStatus], Result]) -> None:
+    def main(parent: ChildChannel) -> None:
         order = parent.receive()
         with Rig(order["namespace"]) as rig:
             result = work(rig, order["plan"], lambda text: parent.send(status=text))
@@ -165,13 +164,13 @@ class _Rollout:
                     self._moved.notify()
 
 
-async def _relay(parent: Channel, upstream: str, pool: str) -> None:
+async def _relay(parent: ChildChannel, upstream: str, pool: str) -> None:
     relay = Relay(upstream, name=pool, pool=pool, transport="tcp", upstream_transport="tcp")
     parent.send(address=await relay.open("127.0.0.1:0"))
     await relay.run()
 
 
-def _far_end(parent: Channel) -> None:
+def _far_end(parent: ChildChannel) -> None:
     order = parent.receive()
     if "upstream" in order:
         return uvloop.run(_relay(parent, **order))

@@ -8,7 +8,7 @@ import torch
 from sparsesync.bench import units
 from sparsesync.bench.model import nbytes_of
 from sparsesync.bench.shapes import ARCHITECTURES, scaled
-from sparsesync.bench.workload import Simulated, Source, open_workload
+from sparsesync.bench.workload import Simulated, WorkloadSpec, open_workload
 from sparsesync.bench.world import launched
 from sparsesync.bindings.terminal.display import size as show_size
 from sparsesync.control.errors import UsageError
@@ -33,26 +33,26 @@ def simulation(
     if workload not in ARCHITECTURES:
         place = launched()
         if place is None or place.rank == 0:  # only the trainer needs the folder
-            open_workload(Source(workload))
+            open_workload(WorkloadSpec(workload))
         if size or density:
             raise UsageError("--size and --density are for simulated workloads, not for a folder")
-        return [Source.size], [Source.density]
+        return [WorkloadSpec.size], [WorkloadSpec.density]
     if device == "cuda":
         # The total, not what is free, so that every rank comes to the same answer.
         room = default = int(0.9 * torch.cuda.get_device_properties(0).total_memory) // models
     else:
         room = psutil.virtual_memory().available // (models + Simulated.steps)
-        default = Source.size
+        default = WorkloadSpec.size
     sizes = units.several(units.nbytes, size) if size else [default]
     if min(max(sizes), nbytes_of(scaled(workload, max(sizes)))) > room:
         raise UsageError(f"there is memory for a model of {show_size(room)}: give a smaller --size")
-    return sizes, units.several(units.share, density) if density else [Source.density]
+    return sizes, units.several(units.share, density) if density else [WorkloadSpec.density]
 
 
 def one_source(
     workload: str, size: str | None, density: str | None, device: str = "cpu", models: int = 2
-) -> Source:
+) -> WorkloadSpec:
     sizes, densities = simulation(workload, size, density, device, models)
     if len(sizes) > 1 or len(densities) > 1:
         raise UsageError("this command takes one --size and one --density")
-    return Source(workload, sizes[0], densities[0])
+    return WorkloadSpec(workload, sizes[0], densities[0])

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 from sparsesync.bindings.layouts import Box, place
 
 #: By name, a view of the model and where it lies.
 Shards = dict[str, tuple[torch.Tensor, Box]]
 
 
-def _cut(model: Model, rank: int, ranks: int, dim_of: Callable[[str], int]) -> Shards:
+def _cut(model: ModelSpec, rank: int, ranks: int, dim_of: Callable[[str], int]) -> Shards:
     """Every tensor cut along one dimension, as evenly as it goes."""
     shards = {}
     for name, tensor in model.tensors.items():
@@ -25,11 +25,11 @@ def _cut(model: Model, rank: int, ranks: int, dim_of: Callable[[str], int]) -> S
     return shards
 
 
-def by_rows(model: Model, rank: int, ranks: int) -> Shards:
+def by_rows(model: ModelSpec, rank: int, ranks: int) -> Shards:
     return _cut(model, rank, ranks, lambda _: 0)
 
 
-def tensor_parallel(model: Model, rank: int, ranks: int) -> Shards:
+def tensor_parallel(model: ModelSpec, rank: int, ranks: int) -> Shards:
     return _cut(model, rank, ranks, lambda name: int("o_proj" in name or "down_proj" in name))
 
 

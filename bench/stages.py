@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from sparsesync.bench.figures import settle
-from sparsesync.bench.model import Model
+from sparsesync.bench.model import ModelSpec
 from sparsesync.control.errors import MismatchError
 from sparsesync.engine.codec.delta import body_bounds
 from sparsesync.engine.settings import GPU_BATCH_BYTES
@@ -30,7 +30,7 @@ class Times:
     nbytes: int = 0
 
 
-def _batches(model: Model) -> list[Views]:
+def _batches(model: ModelSpec) -> list[Views]:
     by_dtype = defaultdict(list)
     for tensor in model.tensors.values():
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
@@ -46,7 +46,7 @@ def _batches(model: Model) -> list[Views]:
 class Stages:
     """Brings a snapshot and a replica, which start equal, up to the live weights."""
 
-    def __init__(self, live: Model, snapshot: Model, replica: Model) -> None:
+    def __init__(self, live: ModelSpec, snapshot: ModelSpec, replica: ModelSpec) -> None:
         self.live, self.snapshot, self.replica = live, snapshot, replica
         self.kernels = kernels_for(live.buffer.device)
         self.batches = list(zip(*map(_batches, (live, snapshot, replica)), strict=True))

@@ -6,16 +6,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import sparsesync
 from sparsesync.bench.figures import figure, paired
-from sparsesync.bench.tables import LEGEND, table
-from sparsesync.bindings.terminal.display import Status, duration, size
-
-Result = dict[str, Any]
+from sparsesync.bench.tables import LEGEND, Result, table
+from sparsesync.bindings.terminal.display import ShowStatus, duration, size
 
 GROWTH = 10
 ELEMENTS = 1 << 20
@@ -23,7 +20,7 @@ ELEMENTS = 1 << 20
 STRIDE = 100
 
 
-def measure(versions: int, anchor_every: int, rounds: int, status: Status) -> Result:
+def measure(versions: int, anchor_every: int, rounds: int, status: ShowStatus) -> Result:
     counts = versions, GROWTH * versions
     with tempfile.TemporaryDirectory(prefix="sparsesync-") as folder:
         stores = [Path(folder, str(count)) for count in counts]

@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from sparsesync.bench.cases import METHODS, Case, Entry
+from sparsesync.bench.cases import METHODS, Case, CaseEntry
 from sparsesync.bench.units import show_rate
-from sparsesync.bench.workload import Source
+from sparsesync.bench.workload import WorkloadSpec
 from sparsesync.bindings.terminal.display import size
 from sparsesync.control.core.pools import suggestion
 from sparsesync.control.errors import UsageError, printable
@@ -60,10 +60,10 @@ def cases(
         point = dict(zip(AXES, combination, strict=True))
         named = swept(values) or ["link rate" if rate else "subscribers"]
         entries = [
-            Entry(
+            CaseEntry(
                 METHODS[name],
                 name,
-                Source(workload, model_size, density),
+                WorkloadSpec(workload, model_size, density),
                 bucket_size,
                 DENSE_ROUNDS if rate and name in ("dense", "broadcast") else None,
             )

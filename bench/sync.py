@@ -18,16 +18,16 @@ import torch
 import torch.distributed as dist
 
 from sparsesync.bench import links
-from sparsesync.bench.cases import Case, Entry
+from sparsesync.bench.cases import Case, CaseEntry
 from sparsesync.bench.codec import columns
 from sparsesync.bench.figures import settle, timed
 from sparsesync.bench.meters import Meter, cpu_seconds
 from sparsesync.bench.methods import BROADCAST_BYTES, open_method
-from sparsesync.bench.model import Model, Spec
+from sparsesync.bench.model import ModelSpec, Spec
 from sparsesync.bench.stages import Stages, Times
-from sparsesync.bench.workload import Source, back_and_forth, open_workload
+from sparsesync.bench.workload import WorkloadSpec, back_and_forth, open_workload
 from sparsesync.bench.world import World
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import MismatchError
 from sparsesync.engine import trace
 from sparsesync.engine.transport.ucx.fabric import rdma_ports
@@ -41,12 +41,12 @@ WARM_UP = 2
 class Feed:
     """A workload's live weights. Only the trainer reads the workload; rollouts get its start."""
 
-    def __init__(self, world: World, source: Source) -> None:
+    def __init__(self, world: World, source: WorkloadSpec) -> None:
         self.workload = open_workload(source) if world.rank == 0 else None
         self.label, specs = world.share(
             self.workload and [self.workload.label, self.workload.specs]
         )
-        self.model = Model.zeros([Spec(*spec) for spec in specs], world.device)
+        self.model = ModelSpec.zeros([Spec(*spec) for spec in specs], world.device)
         self.move_to(0)
         for part in torch.split(self.model.buffer, BROADCAST_BYTES):
             dist.broadcast(part, 0, world.data_group)
@@ -57,7 +57,7 @@ class Feed:
             self.workload.load(back_and_forth(index, self.workload.steps), self.model)
             self.hash = self.model.hash()
 
-    def weights(self) -> Model:
+    def weights(self) -> ModelSpec:
         """The trainer's methods share its weights. A rollout keeps one set for each method."""
         model = self.model.clone() if self.taken and not self.workload else self.model
         self.taken = True
@@ -65,7 +65,7 @@ class Feed:
 
 
 class Contender:
-    def __init__(self, world: World, case: Case, entry: Entry, feed: Feed) -> None:
+    def __init__(self, world: World, case: Case, entry: CaseEntry, feed: Feed) -> None:
         self.world, self.entry, self.feed = world, entry, feed
         self.model, self.meter = feed.weights(), Meter(world.device)
         self.tensors = len(self.model.tensors)
@@ -140,7 +140,7 @@ class Contender:
 class Floor:
     """What the same step would take if only the link and the kernels took time."""
 
-    def __init__(self, world: World, case: Case, live: Model) -> None:
+    def __init__(self, world: World, case: Case, live: ModelSpec) -> None:
         self.world, self.case = world, case
         self.old, self.stages = live.clone(), Stages(live, live.clone(), live.clone())
 
@@ -177,11 +177,11 @@ def _idle_share(world: World, seconds: float) -> float:
 def _load_libraries(world: World, case: Case) -> None:
     """One tiny join, so that no entry is charged the memory that a process pays only once."""
     if any(entry.method not in ("broadcast", "index-value") for entry in case.entries):
-        tiny = Model.zeros([Spec("tiny", (8,), "bfloat16")], world.device)
+        tiny = ModelSpec.zeros([Spec("tiny", (8,), "bfloat16")], world.device)
         open_method("auto", world, tiny, None, case.link).close()
 
 
-def run_case(world: World, case: Case, status: Status) -> dict[str, Any]:
+def run_case(world: World, case: Case, status: ShowStatus) -> dict[str, Any]:
     status(f"{case.label}: loading and joining")
     _load_libraries(world, case)
     gc.collect()  # or what the last case left would be freed, and credited, in an entry's turn
@@ -231,7 +231,7 @@ def run_case(world: World, case: Case, status: Status) -> dict[str, Any]:
     }
 
 
-def run(world: World, plan: list[dict[str, Any]], status: Status) -> dict[str, Any]:
+def run(world: World, plan: list[dict[str, Any]], status: ShowStatus) -> dict[str, Any]:
     results = []
     for case in map(Case.of, plan):
         if members := world.among(range(1 + case.subscribers)):

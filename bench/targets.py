@@ -9,13 +9,13 @@ import psutil
 import torch
 
 from sparsesync.bench import codec
-from sparsesync.bench.cases import METHODS, Case, Entry
+from sparsesync.bench.cases import METHODS, Case, CaseEntry
 from sparsesync.bench.figures import Figure, figure, paired, target
-from sparsesync.bench.launch import Job, launch
+from sparsesync.bench.launch import RankJob, launch
 from sparsesync.bench.model import nbytes_of
-from sparsesync.bench.workload import Source, open_workload
+from sparsesync.bench.workload import WorkloadSpec, open_workload
 from sparsesync.bench.world import launched
-from sparsesync.bindings.terminal.display import Status, size
+from sparsesync.bindings.terminal.display import ShowStatus, size
 from sparsesync.control.errors import UsageError
 
 #: Each link's rate, the rounds that dense broadcast gets on it, and the lead to reach over that.
@@ -28,11 +28,11 @@ LINKS = {
 MEMORY_IN_MODELS = 42
 
 
-def _cases(source: Source, rounds: int, idle_s: float) -> list[Case]:
-    def entry(method: str, **variation: Any) -> Entry:
-        return Entry(METHODS[method], method, replace(source, **variation))
+def _cases(source: WorkloadSpec, rounds: int, idle_s: float) -> list[Case]:
+    def entry(method: str, **variation: Any) -> CaseEntry:
+        return CaseEntry(METHODS[method], method, replace(source, **variation))
 
-    def pair(label: str, first: Entry, second: Entry) -> Case:
+    def pair(label: str, first: CaseEntry, second: CaseEntry) -> Case:
         return Case(label, [first, second], rounds, floor=False)
 
     sparse = [entry(method) for method in ("auto", "plain", "index-value")]
@@ -84,7 +84,7 @@ def judge(coded: dict[str, Any], synced: list[dict[str, Any]]) -> list[dict[str,
     ]
 
 
-def measure(source: Source, rounds: int, idle_s: float, status: Status) -> dict[str, Any]:
+def measure(source: WorkloadSpec, rounds: int, idle_s: float, status: ShowStatus) -> dict[str, Any]:
     if launched():
         raise UsageError("the targets are for one machine: run them without torchrun or srun")
     workload = open_workload(source)
@@ -92,7 +92,7 @@ def measure(source: Source, rounds: int, idle_s: float, status: Status) -> dict[
     if needed > free:
         raise UsageError(f"ten times this model needs {size(needed)}, and {size(free)} is free")
     plan = [asdict(case) for case in _cases(source, rounds, idle_s)]
-    synced = launch(Job("sync", plan, "cpu", threads=1), 2, True, status)
+    synced = launch(RankJob("sync", plan, "cpu", threads=1), 2, True, status)
     assert synced is not None
     torch.set_num_threads(1)
     coded = codec.measure(workload, torch.device("cpu"), rounds, status, baselines=False)

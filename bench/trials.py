@@ -16,12 +16,12 @@ import torch
 
 import sparsesync
 from sparsesync.bench.figures import settle
-from sparsesync.bench.workload import Source, last_step, open_workload
+from sparsesync.bench.tables import Result
+from sparsesync.bench.workload import WorkloadSpec, last_step, open_workload
 from sparsesync.bench.world import TIMEOUT_S
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.report import Report
 
-Result = dict[str, Any]
 Settings = dict[str, Any]
 
 AUTOMATIC: Settings = dict.fromkeys(["transport", "encoding", "bucket_size", "depth", "streams"])
@@ -43,7 +43,7 @@ WARM_UP = 4
 class Steps:
     """Live weights that go back and forth over a workload's last step, so updates are alike."""
 
-    def __init__(self, source: Source, device: str = "cpu") -> None:
+    def __init__(self, source: WorkloadSpec, device: str = "cpu") -> None:
         workload = open_workload(source)
         self.label = workload.label
         self.ends = last_step(workload, torch.device(device))
@@ -56,7 +56,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TimedUpdate:
     #: By pool: from the call of `publish` until its last subscriber's commit was heard.
     seconds: dict[str, float]
     wire_bytes: dict[str, int]
@@ -64,7 +64,7 @@ class Trial:
 
 
 @dataclass
-class Trainer:
+class TrialTrainer:
     publisher: sparsesync.Publisher
     steps: Steps
     #: Called after each update with its version, outside its time.
@@ -79,7 +79,7 @@ class Trainer:
         for name in names:
             self.pools.setdefault(status[name].pool, []).append(name)
 
-    def update(self, settings: Mapping[str, Settings] | None = None) -> Trial:
+    def update(self, settings: Mapping[str, Settings] | None = None) -> TimedUpdate:
         """One step. Pools that are not named get the automatic settings."""
         reopens = False
         for pool in self.pools:
@@ -95,7 +95,7 @@ class Trainer:
             self._timed()
         return self._timed()
 
-    def _timed(self) -> Trial:
+    def _timed(self) -> TimedUpdate:
         self.steps.move()
         heard: dict[str, float] = {}
         started_s = time.monotonic()
@@ -105,7 +105,7 @@ class Trainer:
             heard = dict.fromkeys(report.committed, time.monotonic() - started_s) | heard
         self.check(update.version)
         pools = self.pools.items()
-        return Trial(
+        return TimedUpdate(
             {pool: max(heard[name] for name in names) for pool, names in pools},
             {pool: max(report.wire_bytes[name] for name in names) for pool, names in pools},
             report,
@@ -113,10 +113,14 @@ class Trainer:
 
 
 def _race(
-    trainer: Trainer, arms: list[tuple[str, Settings]], rounds: int, status: Status, what: str
-) -> list[list[Trial]]:
+    trainer: TrialTrainer,
+    arms: list[tuple[str, Settings]],
+    rounds: int,
+    status: ShowStatus,
+    what: str,
+) -> list[list[TimedUpdate]]:
     """Each round starts with another arm, so that none always follows the same one."""
-    trials: list[list[Trial]] = [[] for _ in arms]
+    trials: list[list[TimedUpdate]] = [[] for _ in arms]
     for index in range(rounds):
         status(f"{what}: round {index + 1} of {rounds}")
         for turn in range(len(arms)):
@@ -125,7 +129,7 @@ def _race(
     return trials
 
 
-def sweep(trainer: Trainer, rounds: int, status: Status) -> dict[str, Result]:
+def sweep(trainer: TrialTrainer, rounds: int, status: ShowStatus) -> dict[str, Result]:
     """By pool: every setting's times, the best one, and its times paired with the automatic."""
     status("learning the links")
     routes = [trainer.update() for _ in range(WARM_UP)][-1].report.transports

@@ -14,14 +14,13 @@ import sparsesync
 from sparsesync.bench import pools
 from sparsesync.bench.figures import paired
 from sparsesync.bench.rig import Rig, host
-from sparsesync.bench.trials import Trainer, sweep
+from sparsesync.bench.tables import Result
+from sparsesync.bench.trials import TrialTrainer, sweep
 from sparsesync.bindings.api.relay import host_copy
 from sparsesync.bindings.api.subscribing import Specs
-from sparsesync.bindings.terminal.display import Status
+from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control import profile
 from sparsesync.control.errors import printable
-
-Result = dict[str, Any]
 
 #: A fixed setting cannot follow a link that changes, so it has to gain this share to be written.
 WORTH_FIXING = 0.05
@@ -29,7 +28,7 @@ WORTH_FIXING = 0.05
 PROBE_POLL_S = 1.0
 
 
-def _swept(trainer: Trainer, rounds: int, status: Status) -> Result:
+def _swept(trainer: TrialTrainer, rounds: int, status: ShowStatus) -> Result:
     found = sweep(trainer, rounds, status)
     links = trainer.publisher.status()
     for pool, names in trainer.pools.items():
@@ -38,19 +37,19 @@ def _swept(trainer: Trainer, rounds: int, status: Status) -> Result:
     return {"pools": found}
 
 
-def real(plan: Result, options: Mapping[str, Any], status: Status) -> Result:
+def real(plan: Result, options: Mapping[str, Any], status: ShowStatus) -> Result:
     """Publish the workload to whoever joins. `options` are the publisher's."""
     steps, result = pools.prepared(plan, status)
     with sparsesync.Publisher(steps.live.tensors, **options) as publisher:
         status(f"waiting at {publisher.address} for {plan['subscribers']} subscribers")
-        trainer = Trainer(publisher, steps)
+        trainer = TrialTrainer(publisher, steps)
         trainer.meet(plan["subscribers"], plan["wait_s"])
         status("sending full copies")
         trainer.update()
         return result | _swept(trainer, plan["rounds"], status) | {"emulated": False}
 
 
-def _emulated(rig: Rig, plan: Result, status: Status) -> Result:
+def _emulated(rig: Rig, plan: Result, status: ShowStatus) -> Result:
     steps, result = pools.prepared(plan, status)
     with pools.training(rig, steps) as trainer:
         pools.join(rig, trainer, plan["rates"], status)
@@ -58,7 +57,7 @@ def _emulated(rig: Rig, plan: Result, status: Status) -> Result:
 
 
 def probe(
-    address: str, wait_s: float, device: str, options: Mapping[str, Any], status: Status
+    address: str, wait_s: float, device: str, options: Mapping[str, Any], status: ShowStatus
 ) -> int:
     """Stand in for an engine until the sweep is over, and return how many updates that took."""
 

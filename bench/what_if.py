@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from sparsesync.bench import cost_model, gpu_figures, results, units
-from sparsesync.bench.cost_model import FORMS, Device, Pool, Trainer
+from sparsesync.bench.cost_model import FORMS, DeviceCosts, ModelledPool, ModelledTrainer
+from sparsesync.bench.tables import Result
 from sparsesync.control.core import tuner
 from sparsesync.control.core.pools import suggestion
 from sparsesync.control.errors import FormatError, UsageError, printable
 from sparsesync.engine import settings
 
-Result = dict[str, Any]
-Keys = Mapping[str, Callable[[str], Any]]
+KeyParsers = Mapping[str, Callable[[str], Any]]
 
 MAX_POOLS = 16
 MAX_FILE_BYTES = 16 << 20
@@ -34,20 +34,20 @@ def _transport(text: str) -> str:
     return text.lower()
 
 
-WHAT_IF: Keys = {
+WHAT_IF: KeyParsers = {
     "size": units.nbytes,
     "density": units.share,
     "rate": units.rate,
     "rtt": units.seconds,
     "subscribers": units.count,
 }
-TRAINER: Keys = {
+TRAINER: KeyParsers = {
     "ranks": units.count,
     "nics": units.count,
     "rate": units.rate,
     "device": os.path.expanduser,  # A shell leaves a tilde alone in the middle of a word.
 }
-ENGINES: Keys = {
+ENGINES: KeyParsers = {
     **TRAINER,
     "name": str,
     "count": units.count,
@@ -57,7 +57,7 @@ ENGINES: Keys = {
 }
 
 
-def parse(option: str, text: str, keys: Keys) -> Result:
+def parse(option: str, text: str, keys: KeyParsers) -> Result:
     """From text such as "size=16GB,density=1%,rate=200mbit"."""
     found = {}
     for part in text.split(","):
@@ -119,8 +119,10 @@ def _workload(measured: Result, asked: Result) -> tuple[float, float, float]:
 def answer(measured: Result, asked: Result) -> Result:
     """For one trainer and subscribers with hosts like the measured one, in each form."""
     nbytes, density, changed = _workload(measured, asked)
-    pool = Pool(asked.get("rate"), FORMS[0], asked.get("subscribers", 1), asked.get("rtt", 0.0))
-    trainer, forms = Trainer(Device.of(measured)), {}
+    pool = ModelledPool(
+        asked.get("rate"), FORMS[0], asked.get("subscribers", 1), asked.get("rtt", 0.0)
+    )
+    trainer, forms = ModelledTrainer(DeviceCosts.of(measured)), {}
     for form in FORMS:
         (found,) = cost_model.predict(trainer, nbytes, changed, [replace(pool, form=form)])
         forms[form] = {"seconds": found.seconds, "wire_bytes": found.wire_bytes}
@@ -134,16 +136,16 @@ def answer(measured: Result, asked: Result) -> Result:
     }
 
 
-def _device(side: Result, host: Device) -> Device:
+def _device(side: Result, host: DeviceCosts) -> DeviceCosts:
     name = side.get("device")
     if name is None:
         return host
     if name.lower() in gpu_figures.SLOWDOWNS:
         return gpu_figures.stand_in(name.lower(), host)
-    return Device.of(load(Path(name)))
+    return DeviceCosts.of(load(Path(name)))
 
 
-def _label(side: Result, host: Device) -> str:
+def _label(side: Result, host: DeviceCosts) -> str:
     name: str = side.get("device", "").lower()
     if name in gpu_figures.SLOWDOWNS:
         return f"{name} stand-in"
@@ -157,9 +159,9 @@ def _nics_rate(side: Result) -> float:
     return rate * nics
 
 
-def _pool(side: Result, host: Device) -> Pool:
+def _pool(side: Result, host: DeviceCosts) -> ModelledPool:
     count = side.get("count", 1)
-    return Pool(
+    return ModelledPool(
         bits_per_s=min(count * _nics_rate(side), side.get("link") or math.inf),
         engines=count,
         round_trip_s=side.get("rtt", 0.0),
@@ -169,7 +171,7 @@ def _pool(side: Result, host: Device) -> Pool:
     )
 
 
-def _settings(trainer: Trainer, pool: Pool) -> Result:
+def _settings(trainer: ModelledTrainer, pool: ModelledPool) -> Result:
     """What the automatic choices would settle on, at one link's share of the pool's rate."""
     links = trainer.ranks * pool.engines * pool.ranks
     rate = min(pool.bits_per_s or math.inf, trainer.bits_per_s or math.inf, FASTEST) / 8 / links
@@ -182,8 +184,10 @@ def _settings(trainer: Trainer, pool: Pool) -> Result:
 def cluster(measured: Result, asked: Result, training: Result, serving: Sequence[Result]) -> Result:
     """A sharded trainer and pools of sharded engines, each pool in the form that suits it."""
     nbytes, density, changed = _workload(measured, asked)
-    host = Device.of(measured)
-    trainer = Trainer(_device(training, host), training.get("ranks", 1), _nics_rate(training))
+    host = DeviceCosts.of(measured)
+    trainer = ModelledTrainer(
+        _device(training, host), training.get("ranks", 1), _nics_rate(training)
+    )
     pools = [_pool(side, host) for side in serving]
     predictions = cost_model.predict(trainer, nbytes, changed, pools)
     for number, pool in enumerate(pools):

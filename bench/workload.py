@@ -14,14 +14,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from sparsesync.bench import adam
-from sparsesync.bench.model import ALIGNMENT, Model, Spec, main_dtype, nbytes_of, specs_of
+from sparsesync.bench.model import ALIGNMENT, ModelSpec, Spec, main_dtype, nbytes_of, specs_of
 from sparsesync.bench.shapes import ARCHITECTURES, scaled
 from sparsesync.control.errors import FormatError, MismatchError, UsageError, listing, printable
 from sparsesync.kernels.format import dtype_name
 
 
 @dataclass(frozen=True)
-class Source:
+class WorkloadSpec:
     """Names a workload, in a form that can be sent to another process."""
 
     name: str  # a folder of checkpoints, or one of ARCHITECTURES
@@ -38,7 +38,7 @@ class Workload(Protocol):
     specs: list[Spec]
     steps: int
 
-    def load(self, step: int, model: Model) -> None:
+    def load(self, step: int, model: ModelSpec) -> None:
         """Write the weights of `step`, which counts from 0, into `model`."""
 
 
@@ -77,7 +77,7 @@ class Checkpoints:
                 raise FormatError(printable(f"{path} is not a safetensors file: {error}")) from None
         return tensors
 
-    def load(self, step: int, model: Model) -> None:
+    def load(self, step: int, model: ModelSpec) -> None:
         tensors = self._read(step)
         if differing := set(specs_of(tensors)) ^ set(self.specs):
             heading = printable(f"{self.files[step][0]} does not match {self.files[0][0]}")
@@ -107,7 +107,7 @@ class Simulated:
             for part, master in zip(parts, run, strict=False):
                 part.copy_(master)
 
-    def load(self, step: int, model: Model) -> None:
+    def load(self, step: int, model: ModelSpec) -> None:
         # A GPU is short of memory and quick to simulate again; a CPU is the opposite.
         if model.buffer.is_cuda:
             self._simulate(step, [model.buffer])
@@ -136,9 +136,9 @@ def _recut(specs: list[Spec], count: int) -> list[Spec]:
 
 
 class Varied:
-    """A workload with the variations of a Source."""
+    """A workload with the variations of a `WorkloadSpec`."""
 
-    def __init__(self, inner: Workload, source: Source) -> None:
+    def __init__(self, inner: Workload, source: WorkloadSpec) -> None:
         self.inner, self.source = inner, source
         self.label, self.specs, self.steps = inner.label, inner.specs, inner.steps
         if source.copies > 1:
@@ -154,10 +154,10 @@ class Varied:
         if source.scrambled:
             self.label += ", scrambled"
 
-    def load(self, step: int, model: Model) -> None:
+    def load(self, step: int, model: ModelSpec) -> None:
         first, *others = model.buffer.chunk(self.source.copies)
         # A scrambled model alternates between two versions that differ in every element.
-        self.inner.load(0 if self.source.scrambled else step, Model(self.inner.specs, first))
+        self.inner.load(0 if self.source.scrambled else step, ModelSpec(self.inner.specs, first))
         for other in others:
             other.copy_(first)
         if self.source.scrambled and step % 2:
@@ -175,15 +175,15 @@ def _simulated(name: str, size: int, density: float) -> Simulated:
     return Simulated(name, size, density)
 
 
-def open_workload(source: Source) -> Workload:
+def open_workload(source: WorkloadSpec) -> Workload:
     if source.name in ARCHITECTURES:
         return Varied(_simulated(source.name, source.size, source.density), source)
     return Varied(Checkpoints(Path(source.name)), source)
 
 
-def last_step(workload: Workload, device: torch.device) -> tuple[Model, Model]:
+def last_step(workload: Workload, device: torch.device) -> tuple[ModelSpec, ModelSpec]:
     """The weights before and after the workload's last step."""
-    old, new = Model.zeros(workload.specs, device), Model.zeros(workload.specs, device)
+    old, new = ModelSpec.zeros(workload.specs, device), ModelSpec.zeros(workload.specs, device)
     workload.load(workload.steps - 2, old)
     workload.load(workload.steps - 1, new)
     return old, new

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Letter:
+class _Contribution:
     body: bytes
     error: str = ""
 
@@ -33,7 +33,7 @@ def collective_device(group: dist.ProcessGroup | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-class Group:
+class RankGroup:
     """The ranks that act as one publisher or one subscriber. With no group, this process alone."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
@@ -48,11 +48,11 @@ class Group:
         if self.ranks == 1:
             return [make()]
         try:
-            mine = _Letter(wire.pack(make()))
+            mine = _Contribution(wire.pack(make()))
         except Exception as error:
-            self._exchange(wire.pack(_Letter(b"", str(error) or repr(error))))
+            self._exchange(wire.pack(_Contribution(b"", str(error) or repr(error))))
             raise
-        letters = [wire.unpack(_Letter, data) for data in self._exchange(wire.pack(mine))]
+        letters = [wire.unpack(_Contribution, data) for data in self._exchange(wire.pack(mine))]
         if failures := [f"rank {i}: {x.error}" for i, x in enumerate(letters) if x.error]:
             raise errors.UsageError(errors.listing("other ranks could not start", failures))
         bodies = {letter.body: None for letter in letters}

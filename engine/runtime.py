@@ -22,7 +22,7 @@ T = TypeVar("T")
 MAX_HELPERS = min(32, (os.cpu_count() or 1) + 4)
 
 
-class Call(Generic[T]):
+class LoopCall(Generic[T]):
     """A coroutine running on the library's loop.
 
     A caller that is interrupted or cancelled stops it, and still waits for it to unwind, so that
@@ -88,7 +88,7 @@ class Runtime:
         self._thread = threading.Thread(target=self._run, name=f"sparsesync-{name}", daemon=True)
         self._thread.start()
 
-    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Call[T]:
+    def call(self, work: Callable[[], Coroutine[Any, Any, T]]) -> LoopCall[T]:
         async def tracked() -> T:
             relax()  # UCX calls CUDA from this thread.
             task = asyncio.current_task()
@@ -101,7 +101,7 @@ class Runtime:
 
         with self._lock:
             self.check_open()
-            return Call(self._loop, tracked())
+            return LoopCall(self._loop, tracked())
 
     def check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -124,7 +124,7 @@ class Runtime:
             if self._closed:
                 return
             self._closed = True
-            call = Call(self._loop, closing())
+            call = LoopCall(self._loop, closing())
         try:
             call.result()
         finally:

@@ -18,6 +18,7 @@ import numpy.typing as npt
 import torch
 
 Ints: TypeAlias = npt.NDArray[np.int64]
+Mask: TypeAlias = npt.NDArray[np.bool_]
 Table: TypeAlias = npt.NDArray[np.void]
 K = TypeVar("K", bound=Hashable)
 

@@ -12,13 +12,13 @@ from sparsesync.bindings.api.subscribing import BaseStaged, BaseSubscriber
 from sparsesync.control.errors import UsageError
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tasks import finished
-from sparsesync.engine.runtime import Call
+from sparsesync.engine.runtime import LoopCall
 from sparsesync.engine.settings import check_size
 from sparsesync.engine.threads import Threads
 
 
 class _Lifetime:
-    _starting: Call[None]
+    _starting: LoopCall[None]
 
     async def close(self) -> None:
         close: Callable[[], None] = self._close  # type: ignore[attr-defined]

@@ -14,19 +14,19 @@ from torch.optim import Optimizer
 
 from sparsesync.bindings.models.described import Dtypes, Model, weights_of
 from sparsesync.bindings.models.optimizers import OptimizerHooks
-from sparsesync.control.core.tally import STORE, Entry
+from sparsesync.control.core.tally import STORE, TalliedUpdate
 from sparsesync.control.errors import UsageError
 from sparsesync.control.net.access import TLS, Access
 from sparsesync.control.net.channel import parse_address
 from sparsesync.control.profile import Profile, load_profile
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.engine import settings
-from sparsesync.engine.groups import Group
+from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.publish.capture import Capturer
 from sparsesync.engine.publish.rank import Options, meet
 from sparsesync.engine.publish.serving import ServingOptions
-from sparsesync.engine.runtime import Call, Runtime
+from sparsesync.engine.runtime import LoopCall, Runtime
 from sparsesync.engine.store import writer
 from sparsesync.engine.store.objects import Objects
 from sparsesync.engine.store.past import StoredPast
@@ -42,7 +42,7 @@ def _pool_names(pool: str | Iterable[str]) -> frozenset[str]:
 
 
 class BaseUpdate:
-    def __init__(self, publisher: BasePublisher, entry: Entry) -> None:
+    def __init__(self, publisher: BasePublisher, entry: TalliedUpdate) -> None:
         self._publisher, self._entry = publisher, entry
 
     @property
@@ -55,7 +55,7 @@ class BaseUpdate:
         until: str,
         quorum: int | None,
         pool: str | Iterable[str] | None,
-    ) -> Call[Report]:
+    ) -> LoopCall[Report]:
         rank, store = self._publisher._rank, self._publisher._store
         if until not in ("committed", "staged", "stored"):
             raise UsageError(f'until must be "committed", "staged" or "stored", not {until!r}')
@@ -153,11 +153,11 @@ class BasePublisher:
             past=past,
         )
         options = Options(listen, coordinator, network, serving)
-        policy = writer.Policy(anchor_every, keep_versions, keep_runs)
+        policy = writer.StorePolicy(anchor_every, keep_versions, keep_runs)
         flush_s = settings.seconds("flush_timeout", flush_timeout)
         if objects:
             serving.pools[STORE] = store_pool(serving.pools, encoding)
-        ranks = Group(group)
+        ranks = RankGroup(group)
 
         def capturer() -> Capturer:
             hooks = None if optimizer is None else OptimizerHooks(optimizer)
@@ -201,7 +201,7 @@ class BasePublisher:
     def _started(self) -> None:
         """The blocking class waits here for the first snapshot."""
 
-    def _publish(self, version: int | None, timeout: float | None) -> Call[Entry]:
+    def _publish(self, version: int | None, timeout: float | None) -> LoopCall[TalliedUpdate]:
         called_s = time.monotonic()
         settings.check_size("version", version)
         self._runtime.check_open()
@@ -214,25 +214,25 @@ class BasePublisher:
             raise
         return self._runtime.call(lambda: self._rank.publish(version, caller, timeout_s, called_s))
 
-    def _wait_for_subscribers(self, count: int, timeout: float | None) -> Call[list[str]]:
+    def _wait_for_subscribers(self, count: int, timeout: float | None) -> LoopCall[list[str]]:
         settings.check_size("count", count)
         timeout_s = settings.seconds("timeout", timeout)
         return self._runtime.call(lambda: self._rank.wait_for_subscribers(count, timeout_s))
 
-    def _configure(self, pool: str, changes: Mapping[str, object]) -> Call[None]:
+    def _configure(self, pool: str, changes: Mapping[str, object]) -> LoopCall[None]:
         return self._runtime.call(lambda: self._rank.configure(pool, changes))
 
-    def _flush(self) -> Call[None]:
+    def _flush(self) -> LoopCall[None]:
         return self._runtime.call(self._rank.flush)
 
-    def _suspend(self) -> Call[None]:
+    def _suspend(self) -> LoopCall[None]:
         return self._runtime.call(self._rank.capturer.suspend)
 
-    def _resume(self) -> Call[None]:
+    def _resume(self) -> LoopCall[None]:
         caller = CallerStreams(self._rank.capturer.live.devices)
         return self._runtime.call(lambda: self._rank.capturer.resume(caller))
 
-    def _status(self) -> Call[dict[str, SubscriberStatus]]:
+    def _status(self) -> LoopCall[dict[str, SubscriberStatus]]:
         return self._runtime.call(self._rank.status)
 
     def _close(self) -> None:

@@ -21,7 +21,7 @@ from sparsesync.control.net.access import TLS, Access
 from sparsesync.control.profile import Profile, load_profile
 from sparsesync.control.tasks import Signal
 from sparsesync.engine import settings
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.serving import ServingOptions
 from sparsesync.engine.relay.downstream import Forwarded, serve_copy
 from sparsesync.engine.relay.upstream import Relayed, Upstream
@@ -104,11 +104,11 @@ class Relay:
         self._network = Network(theirs, upstream_transport, None, silence_s)
         self._options = ServingOptions(bucket_size, history_size, load_profile(profile))
         self._downstream = Network(access, transport, require, silence_s)
-        self._port: Port | None = None
+        self._port: ControlPort | None = None
 
     async def open(self, listen: str) -> str:
         """Listen, and return the address with its port."""
-        self._port = port = await Port.open(listen, self._downstream, is_relay=True)
+        self._port = port = await ControlPort.open(listen, self._downstream, is_relay=True)
         await port.open_transports(torch.device("cpu"), self._options.pools)
         return port.listener.address
 
@@ -123,7 +123,7 @@ class Relay:
         if self._port:
             await self._port.close()
 
-    async def _from_network(self, port: Port, relayed: Callable[[Relayed], None]) -> None:
+    async def _from_network(self, port: ControlPort, relayed: Callable[[Relayed], None]) -> None:
         join, changed = Join(self._name, secrets.token_hex(8), self._pool, 0, 1), Signal()
         silence_s = self._network.silence_s
         member = Member(join, changed, silence_s)
@@ -132,7 +132,7 @@ class Relay:
         follower = Follower(member, gate, changed, news, silence_s, partial(discover, host_copy))
         await Upstream(follower, port, self._options, relayed).run()
 
-    async def _from_store(self, port: Port, relayed: Callable[[Relayed], None]) -> None:
+    async def _from_store(self, port: ControlPort, relayed: Callable[[Relayed], None]) -> None:
         """A version is served once all of it has been read."""
         copy: dict[str, torch.Tensor] = {}
 

@@ -22,13 +22,13 @@ from sparsesync.control.net.access import TLS, Access
 from sparsesync.control.net.sockets import beside, parse_address
 from sparsesync.control.tasks import Signal
 from sparsesync.engine import settings
-from sparsesync.engine.groups import Group
+from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.layout.boxes import Catalog
 from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.weights import Weights
 from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.peers.news import SharingNews
-from sparsesync.engine.runtime import Call, Runtime
+from sparsesync.engine.runtime import LoopCall, Runtime
 from sparsesync.engine.store import is_store
 from sparsesync.engine.store.link import SHARDED
 from sparsesync.engine.store.news import StoreNews
@@ -36,7 +36,7 @@ from sparsesync.engine.store.objects import Objects
 from sparsesync.engine.subscribe.failover import NetworkNews, sources_of
 from sparsesync.engine.subscribe.follower import Follower
 from sparsesync.engine.subscribe.gate import Gate
-from sparsesync.engine.subscribe.rank import Stop, SubscriberRank
+from sparsesync.engine.subscribe.rank import GenerationStop, SubscriberRank
 from sparsesync.engine.subscribe.sources import NewsSource
 from sparsesync.engine.subscribe.stager import StagedUpdate
 from sparsesync.engine.subscribe.staging_memory import Limits
@@ -79,7 +79,7 @@ def _sharing_address(share: bool | str, sources: Sequence[str], rank: int) -> st
 
 
 @dataclass(frozen=True)
-class _Introduction:
+class _SubscriberIntroduction:
     name: str
     pool: str
     instance: str
@@ -105,14 +105,14 @@ class BaseStaged:
         """It was too large to stage: it travels inside `commit()`, and has no undo."""
         return self._update.streaming
 
-    def _commit(self, timeout: float | None, within: Stop | None = None) -> Call[int]:
+    def _commit(self, timeout: float | None, within: GenerationStop | None = None) -> LoopCall[int]:
         timeout_s = None if timeout is None else settings.seconds("timeout", timeout)
         rank, caller = self._subscriber._rank, self._subscriber._caller()
         return self._subscriber._runtime.call(
-            lambda: rank.commit(self._update, caller, timeout_s, within or Stop())
+            lambda: rank.commit(self._update, caller, timeout_s, within or GenerationStop())
         )
 
-    def _discard(self) -> Call[None]:
+    def _discard(self) -> LoopCall[None]:
         rank = self._subscriber._rank
         return self._subscriber._runtime.call(lambda: rank.discard(self._update))
 
@@ -180,7 +180,7 @@ class BaseSubscriber:
         name = checked_name(name, pool)
         silence_s = settings.seconds("peer_timeout", peer_timeout)
         network = Network(Access.of(token, tls), transport, require, silence_s)
-        ranks, changed = Group(group), Signal()
+        ranks, changed = RankGroup(group), Signal()
         if store and ranks.ranks > 1:
             raise UsageError(SHARDED)
         listen = _sharing_address(share, sources, ranks.rank)
@@ -191,12 +191,12 @@ class BaseSubscriber:
         def own_weights() -> Live | None:
             return None if late else Live(weights_of(cast(Model, model)), writable=True)
 
-        def introduce() -> _Introduction:
+        def introduce() -> _SubscriberIntroduction:
             live = own_weights()
             tensors = live.catalog.names if live else ()
-            return _Introduction(name, pool, secrets.token_hex(8), tensors)
+            return _SubscriberIntroduction(name, pool, secrets.token_hex(8), tensors)
 
-        everyone = ranks.gather(_Introduction, introduce)
+        everyone = ranks.gather(_SubscriberIntroduction, introduce)
         self._gate = gate = Gate(changed, limits, own_weights())
         leader = everyone[0]
         join = Join(leader.name, leader.instance, leader.pool, ranks.rank, ranks.ranks)
@@ -251,29 +251,29 @@ class BaseSubscriber:
     def _caller(self) -> CallerStreams:
         return CallerStreams(self._devices())
 
-    def _connect(self, timeout: float | None) -> Call[None]:
+    def _connect(self, timeout: float | None) -> LoopCall[None]:
         timeout_s, caller = settings.seconds("timeout", timeout), self._caller()
         return self._runtime.call(lambda: self._rank.connect(caller, timeout_s))
 
-    def _stage(self, timeout: float | None, version: int | None = None) -> Call[StagedUpdate]:
+    def _stage(self, timeout: float | None, version: int | None = None) -> LoopCall[StagedUpdate]:
         settings.check_size("version", version)
         timeout_s, caller = settings.seconds("timeout", timeout), self._caller()
         if version is not None and not isinstance(self._rank.follower.news, StoreNews):
             raise UsageError("only a store has versions to choose from; a publisher has its newest")
         return self._runtime.call(lambda: self._rank.stage(caller, timeout_s, version))
 
-    def _rollback(self, timeout: float | None) -> Call[int]:
+    def _rollback(self, timeout: float | None) -> LoopCall[int]:
         timeout_s, caller = self._patience(timeout), self._caller()
         return self._runtime.call(lambda: self._rank.rollback(caller, timeout_s))
 
-    def _verify(self, timeout: float | None) -> Call[bool]:
+    def _verify(self, timeout: float | None) -> LoopCall[bool]:
         timeout_s, caller = self._patience(timeout), self._caller()
         return self._runtime.call(lambda: self._rank.verify(caller, timeout_s))
 
-    def _suspend(self) -> Call[None]:
+    def _suspend(self) -> LoopCall[None]:
         return self._runtime.call(self._rank.suspend)
 
-    def _resume(self) -> Call[None]:
+    def _resume(self) -> LoopCall[None]:
         caller = self._caller()
         return self._runtime.call(lambda: self._rank.resume(caller))
 

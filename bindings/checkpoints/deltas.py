@@ -27,7 +27,7 @@ from sparsesync.kernels.views import Table
 
 logger = logging.getLogger("sparsesync")
 
-Tensors = dict[str, torch.Tensor]
+TensorsByName = dict[str, torch.Tensor]
 
 MAX_NAMED = 12
 
@@ -109,7 +109,9 @@ def describe(path: Path) -> Facts:
     return census.facts(len(file.memory))
 
 
-def _shared(old: Tensors, new: Tensors) -> tuple[Tensors, Tensors, list[str]]:
+def _shared(
+    old: TensorsByName, new: TensorsByName
+) -> tuple[TensorsByName, TensorsByName, list[str]]:
     """The tensors that both have alike, under the names of `new`, and the names of the others.
 
     A hub's model may lack the prefix that its fine-tune has, or the other way round. Sides that
@@ -165,7 +167,7 @@ def _open_delta(path: Path) -> tuple[Mapped, Delta]:
 
 
 def _check_precision(
-    tensors: Tensors, dtypes: dict[str, str], here: Path, there: Path | None
+    tensors: TensorsByName, dtypes: dict[str, str], here: Path, there: Path | None
 ) -> None:
     """The usual mismatch gets its own words: master weights against served ones."""
     pairs = {name: (dtype_name(t.dtype), dtypes.get(name)) for name, t in tensors.items()}

@@ -90,7 +90,9 @@ def gather(folder: Path, key: str | None) -> Mapped:
     return out
 
 
-def _survey(folder: Path) -> tuple[dict[nesting.Keys, torch.Tensor], dict[nesting.Keys, _Chunks]]:
+def _survey(
+    folder: Path,
+) -> tuple[dict[nesting.KeyPath, torch.Tensor], dict[nesting.KeyPath, _Chunks]]:
     """A save without collectives leaves one metadata file for each rank."""
     paths = [path for path in files_in(folder) if path.name.endswith(".metadata")]
     if not paths:
@@ -98,8 +100,8 @@ def _survey(folder: Path) -> tuple[dict[nesting.Keys, torch.Tensor], dict[nestin
             f"{folder} is a distributed checkpoint with no .metadata: its save did not finish, "
             "or it was copied without hidden files"
         )
-    outlines: dict[nesting.Keys, torch.Tensor] = {}
-    chunks: dict[nesting.Keys, _Chunks] = {}
+    outlines: dict[nesting.KeyPath, torch.Tensor] = {}
+    chunks: dict[nesting.KeyPath, _Chunks] = {}
     for path in [folder / ".metadata"] if folder / ".metadata" in paths else paths:
         check_present(path, "does not exist")
         file = Mapped(path)
@@ -112,7 +114,9 @@ def _survey(folder: Path) -> tuple[dict[nesting.Keys, torch.Tensor], dict[nestin
     return outlines, chunks
 
 
-def _described(path: Path, metadata: Any) -> Iterator[tuple[nesting.Keys, torch.Tensor, _Chunks]]:
+def _described(
+    path: Path, metadata: Any
+) -> Iterator[tuple[nesting.KeyPath, torch.Tensor, _Chunks]]:
     places, seen = {}, set()
     for index, place in metadata["storage_data"].items():
         if offsets := index.state.get("offset"):
@@ -191,7 +195,7 @@ def _values(file: Mapped, chunk: _Chunk, dtype: torch.dtype) -> torch.Tensor:
     end, width = chunk.start + chunk.length, dtype.itemsize
     with (
         _parsing(f"{file.path} is damaged, or holds no plain tensor at byte {chunk.start:,}"),
-        zipfile.ZipFile(_Window(file, chunk.start, end)) as archive,
+        zipfile.ZipFile(_FileRange(file, chunk.start, end)) as archive,
     ):
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if any(entry.compress_type for entry in entries.values()):
@@ -236,7 +240,7 @@ def _parsing(fault: str) -> Iterator[None]:
         raise FormatError(fault) from None
 
 
-class _Window(io.RawIOBase):
+class _FileRange(io.RawIOBase):
     """A range of a mapped file, as a file of its own."""
 
     def __init__(self, file: Mapped, start: int, end: int) -> None:

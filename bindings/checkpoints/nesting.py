@@ -19,7 +19,7 @@ from sparsesync.control.errors import FormatError, UsageError, printable
 logger = logging.getLogger("sparsesync")
 
 #: The keys that lead to a value. A number is a place in a list.
-Keys = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 #: Keys under which training scripts and frameworks nest the weights, in order of preference.
 NESTS = ("state_dict", "model_state_dict", "model", "module", "weights", "net")
@@ -33,12 +33,12 @@ MAX_DEPTH = 8
 MAX_NAMED = 6
 
 
-def leaves(value: object) -> dict[Keys, torch.Tensor]:
+def leaves(value: object) -> dict[KeyPath, torch.Tensor]:
     """Every tensor in nested dicts and lists, but for those in an optimizer's state."""
-    found: dict[Keys, torch.Tensor] = {}
+    found: dict[KeyPath, torch.Tensor] = {}
     seen: set[int] = set()
 
-    def walk(value: object, keys: Keys) -> None:
+    def walk(value: object, keys: KeyPath) -> None:
         if isinstance(value, torch.Tensor):
             found[keys] = value
         elif len(keys) < MAX_DEPTH and id(value) not in seen:
@@ -56,10 +56,10 @@ def leaves(value: object) -> dict[Keys, torch.Tensor]:
 
 
 def choose(
-    path: Path, tensors: Mapping[Keys, torch.Tensor], key: str | None
+    path: Path, tensors: Mapping[KeyPath, torch.Tensor], key: str | None
 ) -> tuple[tuple[str, ...], dict[str, torch.Tensor]]:
     """The keys that the model lies under, and its tensors. `key` is the user's choice."""
-    groups: dict[Keys, dict[str | int, torch.Tensor]] = {}
+    groups: dict[KeyPath, dict[str | int, torch.Tensor]] = {}
     for keys, tensor in tensors.items():
         if keys:
             groups.setdefault(keys[:-1], {})[keys[-1]] = tensor
@@ -74,11 +74,11 @@ def choose(
     return tuple(map(str, nest)), {str(name): tensor for name, tensor in groups[nest].items()}
 
 
-def spelled(keys: Keys) -> str:
+def spelled(keys: KeyPath) -> str:
     return "/".join(map(str, keys)) or "/"
 
 
-def _likeliest(path: Path, groups: Mapping[Keys, Mapping[str | int, torch.Tensor]]) -> Keys:
+def _likeliest(path: Path, groups: Mapping[KeyPath, Mapping[str | int, torch.Tensor]]) -> KeyPath:
     found = [keys for keys, own in groups.items() if not _is_training_state(keys, own)]
     # A loss or a count of steps is no rival to a state dict.
     found = [keys for keys in found if any(t.ndim for t in groups[keys].values())] or found
@@ -102,13 +102,13 @@ def _is_nest(key: object, value: object) -> bool:
     return key in NESTS and isinstance(value, Mapping)
 
 
-def _is_training_state(keys: Keys, tensors: Mapping[str | int, torch.Tensor]) -> bool:
+def _is_training_state(keys: KeyPath, tensors: Mapping[str | int, torch.Tensor]) -> bool:
     if TRAINING_STATE.search(spelled(keys)):
         return True
     names = [str(name) for name, tensor in tensors.items() if tensor.ndim]
     return bool(names) and all("." not in name and TRAINING_STATE.search(name) for name in names)
 
 
-def _listed(groups: list[Keys]) -> str:
+def _listed(groups: list[KeyPath]) -> str:
     names = [spelled(keys) if keys else "/ (its top)" for keys in groups[:MAX_NAMED]]
     return ", ".join(names) + (", ..." if groups[MAX_NAMED:] else "")

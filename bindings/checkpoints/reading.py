@@ -35,19 +35,19 @@ _SHARD = re.compile(r"(.*-)([0-9]{1,6})(-of-([0-9]{1,6})\.\w+)")
 
 
 @dataclass(frozen=True)
-class Part:
+class CheckpointPart:
     file: Mapped
     tensors: dict[str, torch.Tensor]
     #: Of a torch file, the keys that its state dict lies under. None for safetensors.
     nest: tuple[str, ...] | None
 
     @staticmethod
-    def read(file: Mapped, key: str | None = None) -> Part:
+    def read(file: Mapped, key: str | None = None) -> CheckpointPart:
         if safetensors_file.recognises(file):
-            return Part(file, safetensors_file.read(file), None)
+            return CheckpointPart(file, safetensors_file.read(file), None)
         if torch_file.recognises(file):
             torch_file.check_torch(file.path)
-            return Part(file, *torch_file.read(file, key))
+            return CheckpointPart(file, *torch_file.read(file, key))
         if file.memory[: len(MAGIC)] == MAGIC:
             raise UsageError(f"{file.path} is a delta, where a checkpoint is needed")
         if file.memory[:4] == b"GGUF":
@@ -59,7 +59,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    parts: list[Part]
+    parts: list[CheckpointPart]
     #: None for a single file.
     folder: Path | None = None
     index: Path | None = None
@@ -97,21 +97,21 @@ def open_checkpoint(path: Path, key: str | None = None) -> Checkpoint:
     if path.is_dir():
         folder = model_folder(path)
         if sharded := distributed_folder(folder):
-            part = Part.read(distributed.gather(sharded, key))
+            part = CheckpointPart.read(distributed.gather(sharded, key))
             return Checkpoint([part], folder, gathered=tuple(distributed.files_in(sharded)))
         paths = _weights_in(folder)
     elif path.name.endswith(".index.json"):
         folder, paths = path.parent, [path]
     else:
         check_present(path, "does not exist")
-        return Checkpoint([Part.read(Mapped(path), key)])
+        return Checkpoint([CheckpointPart.read(Mapped(path), key)])
     index, listed = None, {}
     if paths[0].name.endswith(".index.json"):
         index, listed = paths[0], _weight_map(paths[0])
         paths = [folder / name for name in sorted(set(listed.values()))]
     for shard in paths:
         check_present(shard, "is missing: this shard is a part of the checkpoint")
-    parts, homes = [Part.read(Mapped(shard), key) for shard in paths], dict[str, Path]()
+    parts, homes = [CheckpointPart.read(Mapped(shard), key) for shard in paths], dict[str, Path]()
     for part in parts:
         for name in part.tensors:
             if homes.setdefault(name, part.file.path) != part.file.path:

@@ -15,7 +15,7 @@ import torch
 
 from sparsesync.bindings.checkpoints import nesting, safetensors_file, torch_file
 from sparsesync.bindings.checkpoints.mapped import Mapped
-from sparsesync.bindings.checkpoints.reading import TORCH_SUFFIXES, Checkpoint, Part
+from sparsesync.bindings.checkpoints.reading import TORCH_SUFFIXES, Checkpoint, CheckpointPart
 from sparsesync.control.errors import UsageError
 from sparsesync.engine.store.objects import sync_folder
 
@@ -72,19 +72,19 @@ def blank_file(
     like: Mapping[str, torch.Tensor],
     ties: Mapping[str, str],
     nest: tuple[str, ...] | None,
-) -> Part:
+) -> CheckpointPart:
     """With no `nest` it is safetensors, which keeps one name of a tie and notes the rest."""
     if nest is not None:
         file = torch_file.create(path, like, ties, nest)
-        return Part(file, *torch_file.read(file, nesting.spelled(nest)))
+        return CheckpointPart(file, *torch_file.read(file, nesting.spelled(nest)))
     kept = {name: tensor for name, tensor in like.items() if name not in ties}
-    return Part.read(safetensors_file.create(path, kept, ties))
+    return CheckpointPart.read(safetensors_file.create(path, kept, ties))
 
 
-def blank_twin(path: Path, part: Part, ties: Mapping[str, str]) -> Part:
+def blank_twin(path: Path, part: CheckpointPart, ties: Mapping[str, str]) -> CheckpointPart:
     """A file in the format of `part`, with room for its tensors."""
     if part.nest is None:
-        return Part.read(safetensors_file.mirror(path, part.file))
+        return CheckpointPart.read(safetensors_file.mirror(path, part.file))
     own = {alias: name for alias, name in ties.items() if {alias, name} <= part.tensors.keys()}
     return blank_file(path, part.tensors, own, part.nest)
 

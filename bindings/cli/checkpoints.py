@@ -19,7 +19,7 @@ MAX_CAUSES = 3
 _CHECKPOINT = "A safetensors file, a torch state dict, a folder of either, or a DCP folder."
 _STORE = "A store's folder or URL, or that of one of its runs."
 
-Key = Annotated[
+KeyOption = Annotated[
     str | None,
     typer.Option(help="Where the model lies in a training checkpoint, such as ema or app/actor."),
 ]
@@ -30,7 +30,7 @@ def diff(
     new: Annotated[Path, typer.Argument(help="The same; it may be sharded differently.")],
     out: Annotated[Path, typer.Option("--output", "-o", help="The delta to write.")],
     encoding: Annotated[str, typer.Option(help="auto, compact, plain or dense.")] = "auto",
-    key: Key = None,
+    key: KeyOption = None,
 ) -> None:
     """Write the delta that turns one checkpoint into another, bit for bit."""
     from sparsesync.bindings.checkpoints import deltas, display
@@ -43,7 +43,7 @@ def apply(
     base: Annotated[Path, typer.Argument(help=_CHECKPOINT)],
     delta: Annotated[Path, typer.Argument(help="A delta that was made from BASE.")],
     out: Annotated[Path, typer.Option("--output", "-o", help="The checkpoint to write.")],
-    key: Key = None,
+    key: KeyOption = None,
 ) -> None:
     """Apply a delta to a checkpoint, and write the result as a new one.
 
@@ -100,7 +100,7 @@ def inspect(
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw a .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
-    key: Key = None,
+    key: KeyOption = None,
 ) -> None:
     """Show how sparse an update is: density by layer and tensor, and bytes against dense."""
     from sparsesync.bindings.checkpoints import deltas, display, stores

@@ -57,7 +57,7 @@ def doctor(
     With --listen on one host and --connect on another, it checks the link between them instead.
     Exits with status 1 if there is a problem. Hardware that is absent is only a note.
     """
-    from sparsesync.bindings.cli.doctor_checks import Status, examine
+    from sparsesync.bindings.cli.doctor_checks import Severity, examine
     from sparsesync.bindings.cli.doctor_link import examine_link
     from sparsesync.control.core.pools import parse_size
 
@@ -94,7 +94,7 @@ def doctor(
             _print(f"{finding.status:<8} {finding.check:<13} ", finding.detail)
             if finding.remedy:
                 _print(" " * 23 + "-> ", finding.remedy)
-    if any(finding.status is Status.PROBLEM for finding in findings):
+    if any(finding.status is Severity.PROBLEM for finding in findings):
         raise typer.Exit(1)
 
 

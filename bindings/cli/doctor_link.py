@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 import uvloop
 
-from sparsesync.bindings.cli.doctor_checks import Finding, Status
+from sparsesync.bindings.cli.doctor_checks import Finding, Severity
 from sparsesync.bindings.terminal.display import size
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.control.net.access import TLS, Access
 from sparsesync.engine import settings
 from sparsesync.engine.transport.network import Network
-from sparsesync.engine.transport.trial import Outcome, Trial
+from sparsesync.engine.transport.trial import LaneTrial, TrialOutcome
 
 #: Below this share of the port's rate, something is amiss.
 POOR_SHARE = 0.5
@@ -68,13 +68,13 @@ def examine_link(
     settings.check_size("the bucket size", bucket_bytes, *limits)
     access = Access.of(token, tls, insecure)
     network = Network(access, transport, require, settings.PEER_TIMEOUT_S)
-    trial = Trial(network, _device(device), bucket_bytes)
+    trial = LaneTrial(network, _device(device), bucket_bytes)
     failures = [TransportError("no peer completed a trial")]
 
     def note(error: TransportError) -> None:
         failures[:] = [error]
 
-    async def run() -> Outcome:
+    async def run() -> TrialOutcome:
         async with asyncio.timeout(settings.seconds("timeout", timeout_s)):
             if listening:
                 return await trial.listen(address, on_listening or (lambda _: None))
@@ -98,35 +98,35 @@ def examine_link(
     )
 
 
-def judge(outcome: Outcome, device: torch.device) -> Iterator[Finding]:
+def judge(outcome: TrialOutcome, device: torch.device) -> Iterator[Finding]:
     route = outcome.route
     detail = printable(f"{route}, with {outcome.peer}")
     if route.rdma or route.is_local:
-        yield Finding("route", Status.OK, detail)
+        yield Finding("route", Severity.OK, detail)
     elif outcome.has_ports:
         detail += ", although both hosts have RDMA ports"
-        yield Finding("route", Status.PROBLEM, detail, outcome.obstacle)
+        yield Finding("route", Severity.PROBLEM, detail, outcome.obstacle)
     else:
-        yield Finding("route", Status.NOTE, f"{detail}: no RDMA", outcome.obstacle)
+        yield Finding("route", Severity.NOTE, f"{detail}: no RDMA", outcome.obstacle)
     if not outcome.is_exact:
         remedy = "do not train over this route: report it, with `sparsesync doctor` from each host"
-        yield Finding("bytes", Status.PROBLEM, "buckets changed on their way", remedy)
+        yield Finding("bytes", Severity.PROBLEM, "buckets changed on their way", remedy)
     if device.type == "cuda" and route.rdma and not route.gpudirect:
         detail = "buckets pass through host memory on their way to the NIC"
         remedy = "load nvidia_peermem or use a dma-buf driver, and a UCX built with CUDA"
-        yield Finding("GPUDirect", Status.PROBLEM, detail, remedy)
+        yield Finding("GPUDirect", Severity.PROBLEM, detail, remedy)
     yield _judge_bandwidth(outcome, device)
 
 
-def _judge_bandwidth(outcome: Outcome, device: torch.device) -> Finding:
+def _judge_bandwidth(outcome: TrialOutcome, device: torch.device) -> Finding:
     detail = f"{size(outcome.bytes_per_s)}/s, in buckets of {size(outcome.bucket_bytes)}"
     detail += f" of {device} memory"
     if outcome.port_bytes_per_s is None:
-        return Finding("bandwidth", Status.OK, f"{detail}; there is no port's rate to compare")
+        return Finding("bandwidth", Severity.OK, f"{detail}; there is no port's rate to compare")
     share = outcome.bytes_per_s / outcome.port_bytes_per_s
     detail += f": {share:.0%} of the port's {size(outcome.port_bytes_per_s)}/s"
     if share >= POOR_SHARE:
-        return Finding("bandwidth", Status.OK, detail)
+        return Finding("bandwidth", Severity.OK, detail)
     remedies = ["try a larger bucket_size"] * (outcome.bucket_bytes < 16 * settings.MIB)
     if outcome.route.rdma:
         remedies += [
@@ -134,9 +134,9 @@ def _judge_bandwidth(outcome: Outcome, device: torch.device) -> Finding:
             "check the NIC's PCIe width and ACS with `lspci -vv`",
             "compare with ib_read_bw, to tell the fabric from this library",
         ]
-        return Finding("bandwidth", Status.PROBLEM, detail, "; ".join(remedies))
+        return Finding("bandwidth", Severity.PROBLEM, detail, "; ".join(remedies))
     remedies.append("one TCP connection seldom fills a fast port: raise the pool's streams")
-    return Finding("bandwidth", Status.NOTE, detail, "; ".join(remedies))
+    return Finding("bandwidth", Severity.NOTE, detail, "; ".join(remedies))
 
 
 def _device(asked: torch.device | str | None) -> torch.device:

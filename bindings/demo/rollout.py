@@ -9,10 +9,10 @@ import torch
 import sparsesync
 from sparsesync.bindings.demo.grpo import sample
 from sparsesync.bindings.demo.policy import SERVING_DTYPE, device_of, fingerprint, load_policy
-from sparsesync.bindings.terminal.children import Channel, serve
+from sparsesync.bindings.terminal.children import ChildChannel, serve
 
 
-def work(trainer: Channel) -> None:
+def work(trainer: ChildChannel) -> None:
     setup = trainer.receive()
     torch.set_num_threads(setup["threads"])
     policy = load_policy(setup["model"], SERVING_DTYPE, device_of(setup["rank"]))

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from sparsesync.bindings.placement.weights import Checkpoint
+from sparsesync.bindings.placement.weights import TensorReader
 
 logger = logging.getLogger("sparsesync")
 
 
 def stored_checkpoint(
     model: str, load_format: str, cache: str | None, revision: str | None
-) -> Checkpoint | None:
+) -> TensorReader | None:
     """`model` is a folder, or the name of a model in the local Hugging Face cache."""
     folder = None if load_format == "dummy" else _folder(model, cache, revision)
     homes: dict[str, Path] = {}

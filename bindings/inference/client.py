@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 from sparsesync.bindings.api.blocking import Publisher, Update
-from sparsesync.bindings.inference.driver import Driver, Pace, connection
+from sparsesync.bindings.inference.driver import EngineDriver, Pace, connection
 from sparsesync.bindings.inference.driver_thread import DriverThread, settle
 from sparsesync.bindings.inference.receiver import check_options
 from sparsesync.bindings.inference.requests import UNKNOWN, Action, label
@@ -110,7 +110,7 @@ class BaseClient:
     def add(self, urls: Any, timeout: float | None = None) -> None:
         """Connect more engines: all of them, or none. Servers then catch up in the background."""
         deadline = _deadline(timeout)
-        drivers = [Driver(server, self._settings) for server in self._servers(urls)]
+        drivers = [EngineDriver(server, self._settings) for server in self._servers(urls)]
         names = [driver.server.name for driver in drivers]
         if len({*names, *self._threads}) < len(names) + len(self._threads):
             raise UsageError("each engine can be named only once")
@@ -179,7 +179,7 @@ class BaseClient:
     def _everyone(self) -> list[DriverThread]:
         return list(self._threads.values())
 
-    def _join(self, driver: Driver, deadline: Deadline) -> None:
+    def _join(self, driver: EngineDriver, deadline: Deadline) -> None:
         def has_joined() -> bool:
             is_linked = all(status.linked and not status.trouble for status in driver.statuses)
             return is_linked and set(driver.names) <= set(self._publisher.wait_for_subscribers(0))
@@ -203,7 +203,7 @@ class BaseClient:
             jobs = {one: one.submit(work) for one in self._everyone()}
         return functools.partial(_report, update, jobs, deadline)
 
-    def _bring(self, driver: Driver, update: Update, deadline: Deadline) -> None:
+    def _bring(self, driver: EngineDriver, update: Update, deadline: Deadline) -> None:
         least, pace = Version(self._publisher.run, update.version), Pace()
         looked_s, soon_s = -math.inf, _POLL_S
         failed_before = update.wait(deadline.left_s + GRACE_S, quorum=0).failed
@@ -224,13 +224,13 @@ class BaseClient:
                     raise DeadlineError(f"it had not staged by the deadline{why and f': {why}'}")
             time.sleep(_POLL_S)
 
-    def _confirm(self, driver: Driver, update: Update, deadline: Deadline) -> None:
+    def _confirm(self, driver: EngineDriver, update: Update, deadline: Deadline) -> None:
         while not set(driver.names) <= set(update.wait(GRACE_S, quorum=0).committed):
             if not deadline.left_s:
                 raise DeadlineError("it had not acknowledged the commit by the deadline")
             time.sleep(_POLL_S)
 
-    def _tend(self, driver: Driver) -> Action | None:
+    def _tend(self, driver: EngineDriver) -> Action | None:
         """One step between syncs, which is how an engine rejoins or gets lost weights back."""
         update, deadline = self._latest, Deadline(settings.TIMEOUT_S)
         if update is None:
@@ -240,7 +240,9 @@ class BaseClient:
         return driver.step(least, deadline, _heard(driver, report, least, report.failed))
 
 
-def _heard(driver: Driver, report: Report, least: Version, failed_before: Iterable[str]) -> str:
+def _heard(
+    driver: EngineDriver, report: Report, least: Version, failed_before: Iterable[str]
+) -> str:
     if set(driver.names) <= set(report.staged):
         return label(least)
     return UNKNOWN if set(driver.names) & set(report.failed).difference(failed_before) else ""
@@ -282,7 +284,7 @@ def _tell(action: Action, threads: list[DriverThread], deadline: Deadline) -> No
 def _everywhere(
     what: str,
     threads: list[DriverThread],
-    work: Callable[[Driver, Deadline], None],
+    work: Callable[[EngineDriver, Deadline], None],
     deadline: Deadline,
 ) -> None:
     jobs = {one: one.submit(lambda driver: work(driver, deadline)) for one in threads}

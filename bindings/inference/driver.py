@@ -29,7 +29,7 @@ from sparsesync.bindings.inference.requests import (
     UNKNOWN,
     Action,
     Request,
-    Status,
+    WorkerStatus,
     common,
     label,
     may_serve,
@@ -95,7 +95,7 @@ def _plain(value: Any) -> str | int:
     return os.path.abspath(value) if isinstance(value, os.PathLike) else operator.index(value)
 
 
-class Driver:
+class EngineDriver:
     """Not thread-safe, except for reading its properties."""
 
     def __init__(self, server: Server, settings: Request) -> None:
@@ -113,7 +113,7 @@ class Driver:
             settings, name=settings.name or server.name, session=secrets.token_hex(8)
         )
         #: The latest that were seen. Empty while the engine does not answer.
-        self.statuses: list[Status] = []
+        self.statuses: list[WorkerStatus] = []
         self._names = [self._settings.name]
         self._has_connected = False
         self._is_replaced = False
@@ -240,7 +240,7 @@ class Driver:
             return self._send(request, deadline)
         return None
 
-    def _is_apart(self, ranks: Sequence[Status]) -> bool:
+    def _is_apart(self, ranks: Sequence[WorkerStatus]) -> bool:
         """Whether a rank has started over, and waits in vain for those that have staged.
 
         Ranks end staging on one vote, and one that is merely slower has nothing left to wait for.
@@ -278,13 +278,13 @@ class Pace:
         self.error = ""
         self._failures = 0
 
-    def note(self, driver: Driver, did: Action | None) -> None:
+    def note(self, driver: EngineDriver, did: Action | None) -> None:
         if did == Action.COMMIT or not self._failures:
             self.error, self._failures = "", 0
         is_under_way = did in (Action.CONNECT, Action.LEARN, Action.STAGE)
         self.wait_s = TURN_GAP_S if is_under_way else HEARTBEAT_S
 
-    def fail(self, driver: Driver, error: Exception) -> bool:
+    def fail(self, driver: EngineDriver, error: Exception) -> bool:
         """Returns whether the failure is news. Trying again may stop generation, so it slows down,
         except for a server that does not answer at all."""
         self._failures = self._failures + 1 if driver.statuses else 0
@@ -293,12 +293,12 @@ class Pace:
         return self.error != before
 
 
-def _replicas(statuses: Sequence[Status]) -> list[list[Status]]:
+def _replicas(statuses: Sequence[WorkerStatus]) -> list[list[WorkerStatus]]:
     numbers = sorted({status.replica for status in statuses})
     return [[status for status in statuses if status.replica == n] for n in numbers]
 
 
-def _holds(ranks: Sequence[Status], least: Version) -> bool:
+def _holds(ranks: Sequence[WorkerStatus], least: Version) -> bool:
     return may_serve(ranks) and reaches(common([rank.held for rank in ranks]), least)
 
 

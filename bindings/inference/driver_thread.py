@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from sparsesync.bindings.inference.driver import Driver, Pace
+from sparsesync.bindings.inference.driver import EngineDriver, Pace
 from sparsesync.bindings.inference.requests import Action
 from sparsesync.control.errors import UsageError, printable
 
@@ -33,18 +33,18 @@ class DriverThread:
     An engine that may not be called from another thread has its jobs run by their callers.
     """
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: EngineDriver) -> None:
         self.driver = driver
         self.has_left = False
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._step: Callable[[Driver], Action | None] | None = None
+        self._step: Callable[[EngineDriver], Action | None] | None = None
         if driver.server.is_shared:
             threading.Thread(target=self._run, name="sparsesync-client", daemon=True).start()
 
-    def watch(self, step: Callable[[Driver], Action | None]) -> None:
+    def watch(self, step: Callable[[EngineDriver], Action | None]) -> None:
         self._step = step
 
-    def submit(self, work: Callable[[Driver], None]) -> Future[None]:
+    def submit(self, work: Callable[[EngineDriver], None]) -> Future[None]:
         if self.has_left:
             raise UsageError("the client is closed")
         outcome: Future[None] = Future()
@@ -55,7 +55,7 @@ class DriverThread:
             job()
         return outcome
 
-    def leave(self, work: Callable[[Driver], None]) -> Future[None]:
+    def leave(self, work: Callable[[EngineDriver], None]) -> Future[None]:
         """Submit the last job."""
         outcome = self.submit(work)
         self.has_left = True

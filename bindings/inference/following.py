@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
 
-from sparsesync.bindings.inference.driver import Driver, Pace, RefusedError, ReplacedError
+from sparsesync.bindings.inference.driver import EngineDriver, Pace, RefusedError, ReplacedError
 from sparsesync.bindings.inference.requests import ANY, Action, Request, common, label
 from sparsesync.bindings.inference.server import Deadline, Server
 from sparsesync.control.errors import Error, printable
@@ -45,7 +45,7 @@ class ServerFollower:
         self._doorbell.bind(("127.0.0.1", 0))
         port = self._doorbell.getsockname()[1] if server.is_local else 0
         self._settings = dataclasses.replace(settings, doorbell=port)
-        self._driver = Driver(server, self._settings)
+        self._driver = EngineDriver(server, self._settings)
         self._relay: LocalRelay | None = None
         self._timeout_s, self._say = timeout_s, say
         self._pace, self._seen_s = Pace(), time.monotonic()
@@ -105,7 +105,7 @@ class ServerFollower:
         from sparsesync.bindings.inference.local_relay import LocalRelay  # It needs torch.
 
         self._relay = LocalRelay(self._settings)
-        self._driver = Driver(self._driver.server, self._relay.request)
+        self._driver = EngineDriver(self._driver.server, self._relay.request)
         self._say("the workers cannot read the store, so it is relayed from this host's memory")
 
     def _rest(self) -> None:

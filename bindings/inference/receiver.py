@@ -28,7 +28,7 @@ from sparsesync.bindings.inference.requests import (
     ANY,
     Action,
     Request,
-    Status,
+    WorkerStatus,
     label,
     reaches,
     version_of,
@@ -36,7 +36,7 @@ from sparsesync.bindings.inference.requests import (
 from sparsesync.bindings.inference.staging import Staging
 from sparsesync.bindings.inference.turns import Turns
 from sparsesync.bindings.placement import Placement
-from sparsesync.bindings.placement.copies import Catalog
+from sparsesync.bindings.placement.copies import TensorSpecs
 from sparsesync.control.core.member import Version
 from sparsesync.control.errors import (
     DeadlineError,
@@ -49,7 +49,7 @@ from sparsesync.control.errors import (
 )
 from sparsesync.control.net.access import TLS
 from sparsesync.engine.memory.weights import Weights
-from sparsesync.engine.subscribe.rank import Stop
+from sparsesync.engine.subscribe.rank import GenerationStop
 
 logger = logging.getLogger("sparsesync")
 
@@ -57,7 +57,7 @@ _POLL_S = 0.002
 
 
 @dataclass(frozen=True, kw_only=True)
-class Worker:
+class EngineWorker:
     """What a receiver needs of the engine's worker that it lives in."""
 
     model: torch.nn.Module
@@ -76,7 +76,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class _Learned:
+class _LearnedPlacement:
     key: object
     placement: Placement
     weights: Weights
@@ -84,7 +84,7 @@ class _Learned:
 
 
 @dataclass(eq=False)
-class _Connection:
+class _Subscription:
     #: The request of the driver that is obeyed.
     request: Request
     subscriber: Subscriber
@@ -93,13 +93,13 @@ class _Connection:
     has_committed: bool = False
 
 
-class Receiver:
+class WorkerReceiver:
     """All ranks of an engine get the same requests in the same order, on their main threads."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: EngineWorker) -> None:
         self._worker = worker
-        self._connection: _Connection | None = None
-        self._learned: _Learned | None = None
+        self._connection: _Subscription | None = None
+        self._learned: _LearnedPlacement | None = None
         self._doorbell = 0
         #: What an earlier subscriber left the weights at.
         self._inherited: Version | None = None
@@ -119,12 +119,12 @@ class Receiver:
     def has_computed_tensors(self) -> bool:
         return bool(self._learned and self._learned.placement.computed)
 
-    def handle(self, request: Request) -> Status:
+    def handle(self, request: Request) -> WorkerStatus:
         """Carry out a request. Failures go into the status."""
         status = self.attempt(lambda: self._carry_out(request))
         return dataclasses.replace(status, id=request.id)
 
-    def attempt(self, work: Callable[[], Status | None]) -> Status:
+    def attempt(self, work: Callable[[], WorkerStatus | None]) -> WorkerStatus:
         """The status after `work`, with its failure if there is one. This never raises."""
         try:
             return work() or self.status()
@@ -134,7 +134,7 @@ class Receiver:
             logger.error("%s", printable(text), exc_info=not known)
             return self.status(error=text, refused=isinstance(error, UsageError))
 
-    def status(self, **fields: Any) -> Status:
+    def status(self, **fields: Any) -> WorkerStatus:
         group = self._worker.group
         if self._connection:
             staging = self._connection.staging
@@ -152,7 +152,7 @@ class Receiver:
             placement = self._learned.placement
             fields["computed"] = len(placement.computed)
             fields["mirror_bytes"] = sum(placement.mirrored.values())
-        return Status(
+        return WorkerStatus(
             replica=self._worker.replica,
             ranks=1 if group is None else dist.get_world_size(group),
             held=label(self._held()),
@@ -235,7 +235,7 @@ class Receiver:
             case Action.RESUME:
                 self.wake()
 
-    def _connected(self) -> _Connection:
+    def _connected(self) -> _Subscription:
         if self._connection is None:
             raise UsageError("the engine is not connected to a publisher")
         return self._connection
@@ -258,7 +258,7 @@ class Receiver:
         self.close()
         turns = Turns(self._ring)
 
-        def weights(catalog: Catalog, ties: Mapping[str, str]) -> Weights:
+        def weights(catalog: TensorSpecs, ties: Mapping[str, str]) -> Weights:
             # A restarted trainer gets the same mirrors, so that it need send only what differs.
             key = catalog, ties, request.frozen
             if self._learned is None or self._learned.key != key:
@@ -266,7 +266,7 @@ class Receiver:
                 placement = self._worker.place(request.frozen, check, turns)
                 placed = placement(catalog, ties)
                 spans = self._leftovers(placed, placement)
-                self._learned = _Learned(key, placement, placed, spans)
+                self._learned = _LearnedPlacement(key, placement, placed, spans)
             return self._learned.weights
 
         name = f"{request.name}/dp{self._worker.replica}" if request.numbered else request.name
@@ -275,7 +275,7 @@ class Receiver:
         if self._is_asleep:
             subscriber.suspend()
         staging = Staging(subscriber, ANY, self._worker.device, self._ring)
-        self._connection = _Connection(request, subscriber, turns, staging)
+        self._connection = _Subscription(request, subscriber, turns, staging)
 
     def _leftovers(self, weights: Weights, placement: Placement) -> dict[str, slice]:
         spans = leftovers(self._worker.model, weights, set(placement.computed))
@@ -294,21 +294,21 @@ class Receiver:
         return spans
 
     @contextlib.contextmanager
-    def _stop_for(self, request: Request) -> Iterator[Stop]:
+    def _stop_for(self, request: Request) -> Iterator[GenerationStop]:
         since_s, group = time.monotonic() - request.stopped_s, self._worker.group
         if group is None:
-            yield Stop(since_s)
+            yield GenerationStop(since_s)
             return
         if not request.id:
             raise UsageError("a commit on several ranks needs an id, which names their ballot")
         ballot = Ballot(group, request.id)
         try:
-            yield Stop(since_s, ballot.vote)
+            yield GenerationStop(since_s, ballot.vote)
         finally:
             ballot.leave()
 
     def _commit(
-        self, connection: _Connection, least: Version, timeout_s: float, stop: Stop
+        self, connection: _Subscription, least: Version, timeout_s: float, stop: GenerationStop
     ) -> None:
         if self._is_asleep:
             raise UsageError("the engine is asleep")
@@ -336,7 +336,7 @@ class Receiver:
                 self._is_whole = self._held() is not None
             self._restage(connection, ANY)
 
-    def _recheck(self, connection: _Connection, *, refresh: bool) -> None:
+    def _recheck(self, connection: _Subscription, *, refresh: bool) -> None:
         before = self._held()
         connection.subscriber.resume()
         if self._held() != before:
@@ -350,7 +350,7 @@ class Receiver:
             weights.written(lambda: {shard.name for shard in weights.shards()})
             self._is_whole = True
 
-    def _restage(self, connection: _Connection, least: Version) -> None:
+    def _restage(self, connection: _Subscription, least: Version) -> None:
         previous = connection.staging
         previous.stop()
         connection.staging = Staging(connection.subscriber, least, self._worker.device, self._ring)

@@ -58,7 +58,7 @@ class _Message:
 
     @classmethod
     def from_json(cls, message: Any) -> Self:
-        what = cls.__name__.lower()
+        what = cls.__name__.removeprefix("Worker").lower()
         try:
             fields = dict(json.loads(message) if isinstance(message, str) else message)
         except (TypeError, ValueError) as error:
@@ -115,7 +115,7 @@ class Request(_Message):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Status(_Message):
+class WorkerStatus(_Message):
     """One worker's state."""
 
     #: Of the request that this answers, and why that request failed.
@@ -156,7 +156,7 @@ def common(labels: Sequence[str]) -> Version | None:
     return version_of(labels[0]) if len(set(labels)) == 1 else None
 
 
-def may_serve(ranks: Sequence[Status]) -> bool:
+def may_serve(ranks: Sequence[WorkerStatus]) -> bool:
     """Whether the ranks of one replica hold one set of weights between them."""
     return all(rank.whole for rank in ranks) and len({rank.held for rank in ranks}) == 1
 

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from sparsesync.bindings.inference.requests import Request, Status
+from sparsesync.bindings.inference.requests import Request, WorkerStatus
 from sparsesync.control.errors import DeadlineError, Error, TransportError, UsageError, printable
 
 MAX_REPLY_BYTES = 1 << 22
@@ -50,7 +50,7 @@ class Server(ABC):
     is_shared = True
 
     @abstractmethod
-    def look(self, deadline: Deadline, wanted: Request | None, heard: str) -> list[Status]:
+    def look(self, deadline: Deadline, wanted: Request | None, heard: str) -> list[WorkerStatus]:
         """Without stopping generation.
 
         An engine that cannot ask its workers while it generates works their state out from the
@@ -59,11 +59,11 @@ class Server(ABC):
         """
 
     @abstractmethod
-    def send(self, request: Request, deadline: Deadline) -> list[Status]:
+    def send(self, request: Request, deadline: Deadline) -> list[WorkerStatus]:
         """Stop generation if the request needs it, and go on after it if the weights allow."""
 
 
-class Routes:
+class HttpRoutes:
     """Straight to an engine's port: no proxy and no redirect gets to see the headers."""
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:

@@ -55,7 +55,7 @@ Naming.LOADED, Naming.ORIGINAL, Naming.MEMORY = map(Naming, ("loaded", "original
 
 
 @dataclass(frozen=True)
-class Learned(Layout):
+class LearnedLayout(Layout):
     found: tuple[Window, ...]
 
     def windows(self, name: str, shape: Index) -> Iterable[Window]:
@@ -88,7 +88,7 @@ class CheckpointNames:
                 model = outlines[prefix]
                 model._weight_conversions = self._conversions(loading, model, prefix)
                 for name, windows in _learn(loading, model, prefix, shapes).items():
-                    self._steps[name] = (Learned(tuple(windows)),)
+                    self._steps[name] = (LearnedLayout(tuple(windows)),)
             self._shapes = shapes
         return self._steps
 

@@ -17,7 +17,7 @@ from torch import nn
 from sparsesync.bindings.models.checks import check
 from sparsesync.bindings.models.megatron import MegatronSource, is_megatron
 from sparsesync.bindings.models.pairs import Exporter, PairSource
-from sparsesync.bindings.models.sources import MappingSource, ModuleSource, Source, Stored
+from sparsesync.bindings.models.sources import MappingSource, ModuleSource, Stored, TensorSource
 from sparsesync.bindings.models.windows import (
     Index,
     Logical,
@@ -66,7 +66,7 @@ def described(model: Model) -> Described:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class ShardEntry:
     """A shard that holds no tensor, so that keeping it keeps no storage alive."""
 
     name: str
@@ -85,7 +85,7 @@ class _Latest:
         self._values: torch.Tensor | None = None
         self._unread = 0
 
-    def read(self, entry: Entry, make: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def read(self, entry: ShardEntry, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         with self._lock:
             if self._source is not entry.source or self._values is None:
                 self.clear()
@@ -105,7 +105,7 @@ class _Latest:
 class Described(Weights):
     """A source's tensors, after their layouts and in their serving dtypes."""
 
-    source: Source
+    source: TensorSource
     rules: tuple[Rule, ...] = ()
     casts: tuple[tuple[re.Pattern[str], torch.dtype], ...] = ()
     #: Name also the tensors that lie wholly in other ranks' shards, such as their experts.
@@ -171,7 +171,7 @@ class Described(Weights):
         best = min(forms, key=misfits)
         return self if best is forms[0] else best
 
-    def shard(self, entry: Entry) -> Shard:
+    def shard(self, entry: ShardEntry) -> Shard:
         if entry.source.turn is not None:
             return computed(entry, lambda: self._in_turn(entry))
         if entry.source.values is not None:
@@ -179,7 +179,7 @@ class Described(Weights):
         view = entry.piece.view(local_of(entry.source.get()).detach())
         return Shard(entry.name, view, entry.shape, entry.piece.offset, entry.dtype)
 
-    def read(self, entry: Entry) -> torch.Tensor:
+    def read(self, entry: ShardEntry) -> torch.Tensor:
         """The values of a box as they are now, in the serving dtype."""
         if entry.source.turn is not None and 0 not in entry.piece.size:
             return self._in_turn(entry).to(entry.dtype)
@@ -187,13 +187,13 @@ class Described(Weights):
             return self._latest.read(entry, entry.source.values).to(entry.dtype)
         return entry.piece.view(local_of(entry.source.get()).detach()).to(entry.dtype)
 
-    def _in_turn(self, entry: Entry) -> torch.Tensor:
+    def _in_turn(self, entry: ShardEntry) -> torch.Tensor:
         assert entry.source.values
         return entry.piece.view(entry.source.values())
 
-    def entries(self) -> list[Entry]:
-        by_name: dict[str, list[Entry]] = {}
-        entries: list[Entry] = []
+    def entries(self) -> list[ShardEntry]:
+        by_name: dict[str, list[ShardEntry]] = {}
+        entries: list[ShardEntry] = []
         problems: list[str] = []
         for source in self.source.stored():
             tensor = source.get()
@@ -210,7 +210,10 @@ class Described(Weights):
             for logical in logicals:
                 dtype = self._dtype(logical.name, tensor.dtype, source.is_parameter)
                 pieces = logical.pieces or _nothing(len(logical.shape))
-                new = [Entry(logical.name, logical.shape, piece, dtype, source) for piece in pieces]
+                new = [
+                    ShardEntry(logical.name, logical.shape, piece, dtype, source)
+                    for piece in pieces
+                ]
                 earlier = by_name.setdefault(logical.name, [])
                 if clash := next((old for old in earlier for e in new if _collide(old, e)), None):
                     problems.append(
@@ -259,7 +262,7 @@ def glob(pattern: str) -> re.Pattern[str]:
     return re.compile(fnmatch.translate(pattern))
 
 
-def computed(entry: Entry, compute: Callable[[], torch.Tensor]) -> Shard:
+def computed(entry: ShardEntry, compute: Callable[[], torch.Tensor]) -> Shard:
     # A scalar of its own: computed shards that shared memory would be taken for tied ones.
     device = local_of(entry.source.get()).device
     outline = torch.empty((), dtype=entry.dtype, device=device).expand(entry.piece.size)
@@ -272,6 +275,6 @@ def _nothing(dims: int) -> tuple[Piece, ...]:
     return (Piece((0,) * dims, (0,) * dims, (), (None,) * dims),) if dims else ()
 
 
-def _collide(a: Entry, b: Entry) -> bool:
+def _collide(a: ShardEntry, b: ShardEntry) -> bool:
     """Several tensors may share a name only as separate boxes of one logical tensor."""
     return a.shape != b.shape or a.dtype != b.dtype or a.piece.overlaps(b.piece)

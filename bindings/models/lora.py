@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sparsesync.bindings.models.windows import FlatShard, Unreadable, local_of, stored
-from sparsesync.bindings.models.wrappers import Path, Slot, Tree, module_at
+from sparsesync.bindings.models.wrappers import ModulePath, Registration, Tree, module_at
 from sparsesync.control.errors import UsageError, listing
 
 _LAYERS = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
@@ -28,9 +28,9 @@ class Merger:
     def __init__(self, root: nn.Module) -> None:
         self._root = root
         #: For each PEFT layer, a stand-in with whole factors, and the adapters to merge.
-        self._layers: dict[Path, tuple[Any, list[str]]] = {}
+        self._layers: dict[ModulePath, tuple[Any, list[str]]] = {}
 
-    def layers_over(self, slot: Slot) -> list[Path]:
+    def layers_over(self, slot: Registration) -> list[ModulePath]:
         """The PEFT layers that adapt this tensor."""
         return [at for at in slot.tuners if _target(module_at(self._root, at)) == slot.key]
 
@@ -72,7 +72,7 @@ class Merger:
             self._layers[path] = (stand_in, adapters)
 
     @torch.no_grad()
-    def merged(self, slot: Slot) -> torch.Tensor:
+    def merged(self, slot: Registration) -> torch.Tensor:
         """A copy of the local tensor, with the adapters of the last `gather` added."""
         tensor = slot.read(module_at(self._root, slot.path))
         merged: torch.Tensor = local_of(tensor).clone()

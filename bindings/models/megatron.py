@@ -24,8 +24,8 @@ from typing import Any
 from torch import nn
 
 from sparsesync.bindings.models.ancestry import is_a
-from sparsesync.bindings.models.checkpoint_names import Learned
-from sparsesync.bindings.models.sources import ModuleSource, Source, Stored
+from sparsesync.bindings.models.checkpoint_names import LearnedLayout
+from sparsesync.bindings.models.sources import ModuleSource, Stored, TensorSource
 from sparsesync.bindings.models.steps import Box, Fused
 from sparsesync.bindings.models.windows import Index, Layout, Step, Unreadable, Window
 from sparsesync.control.errors import UsageError, listing
@@ -90,7 +90,7 @@ def _layers(stage: Any) -> list[Any]:
     return [stage]
 
 
-class MegatronSource(Source):
+class MegatronSource(TensorSource):
     def __init__(self, model: Any, vocab_size: int | None = None) -> None:
         stages = model if isinstance(model, list | tuple | nn.ModuleList) else [model]
         wrappers = [wrapper for stage in stages for wrapper in _layers(stage)[:-1]]
@@ -156,7 +156,7 @@ def _check(model: Any, wrappers: Sequence[Any], vocab_size: int | None) -> None:
 
 def _steps(model: Any, vocab_size: int | None) -> Iterator[tuple[str, tuple[Step, ...]]]:
     metadata = {"singleton_local_shards": True, "dp_cp_group": model.pg_collection.dp_cp}
-    naming = _Checkpoint(model.config, vocab_size)
+    naming = _CheckpointLayout(model.config, vocab_size)
     for name, entry in model.sharded_state_dict(metadata=metadata).items():
         if is_a(entry, "megatron.ShardedTensorFactory"):
             parts = entry.build()
@@ -166,7 +166,10 @@ def _steps(model: Any, vocab_size: int | None) -> Iterator[tuple[str, tuple[Step
             continue  # Extra state, which `ModuleSource` judges.
         if not isinstance(parts, list):
             raise UsageError(f"{name}: Megatron saves it in a form that is not supported")
-        yield name, (Learned(tuple(_window(name, entry.data, part) for part in parts)), naming)
+        yield (
+            name,
+            (LearnedLayout(tuple(_window(name, entry.data, part) for part in parts)), naming),
+        )
 
 
 def _window(name: str, whole: Any, part: Any) -> Window:
@@ -191,7 +194,7 @@ def _window(name: str, whole: Any, part: Any) -> Window:
     )
 
 
-class _Checkpoint(Layout):
+class _CheckpointLayout(Layout):
     """From Megatron's global tensors to the checkpoint's. One that is not known keeps its key."""
 
     def __init__(self, config: Any, vocab_size: int | None) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from sparsesync.bindings.models.checks import check
 from sparsesync.bindings.models.sharding import is_zero3
-from sparsesync.bindings.models.sources import Source, Stored, without_markers
+from sparsesync.bindings.models.sources import Stored, TensorSource, without_markers
 from sparsesync.bindings.models.windows import Index, Placed, Step, Unreadable, local_of
 from sparsesync.control.errors import MismatchError, UsageError, listing, printable
 
@@ -26,7 +26,7 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class _Form:
+class _Signature:
     """What must stay the same from one pass to the next."""
 
     name: str
@@ -36,9 +36,11 @@ class _Form:
     placements: Any
 
     @staticmethod
-    def of(name: str, tensor: Any) -> _Form:
+    def of(name: str, tensor: Any) -> _Signature:
         placements = getattr(tensor, "placements", None)
-        return _Form(name, tuple(tensor.shape), tensor.dtype, local_of(tensor).device, placements)
+        return _Signature(
+            name, tuple(tensor.shape), tensor.dtype, local_of(tensor).device, placements
+        )
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}{list(self.shape)} on {self.device})"
@@ -60,10 +62,10 @@ class _Caller:
             return self._variables.run(work)
 
 
-class PairSource(Source):
+class PairSource(TensorSource):
     def __init__(self, export: Exporter) -> None:
         self._export, self._caller = export, _Caller()
-        self._forms: list[_Form | None] = []
+        self._forms: list[_Signature | None] = []
         self._stored: list[Stored] = []
         self._current: tuple[int, torch.Tensor] | None = None
         with contextlib.closing(self._pairs()) as pairs:
@@ -75,7 +77,7 @@ class PairSource(Source):
         turn = len(self._stored)
         try:
             _check(name, tensor)
-            outline, form = _outline(tensor), _Form.of(name, tensor)
+            outline, form = _outline(tensor), _Signature.of(name, tensor)
         except ValueError as error:
             outline, form = Unreadable(str(error)), None
         values = functools.partial(self._values, turn)
@@ -120,7 +122,7 @@ class PairSource(Source):
             _check(name, tensor)
         except ValueError as error:
             raise UsageError(printable(f"{name}: {error}")) from None
-        if (now := _Form.of(name, tensor)) != form:
+        if (now := _Signature.of(name, tensor)) != form:
             raise MismatchError(printable(f"the exporter gave {now} in place of {form}"))
         self._current = turn, local_of(tensor).detach()
         return True

@@ -12,16 +12,18 @@ from typing import Any
 
 from torch import nn
 
-from sparsesync.bindings.models.wrappers import Path, Slot, module_at
+from sparsesync.bindings.models.wrappers import ModulePath, Registration, module_at
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
-class Route:
+class TensorPaths:
     """The result of a walk, flattened into hops from parent to child. It keeps no module alive."""
 
-    def __init__(self, root: nn.Module, paths: Sequence[Path], slots: Sequence[Slot]) -> None:
-        owned: dict[Path, list[Slot]] = defaultdict(list)
+    def __init__(
+        self, root: nn.Module, paths: Sequence[ModulePath], slots: Sequence[Registration]
+    ) -> None:
+        owned: dict[ModulePath, list[Registration]] = defaultdict(list)
         for slot in slots:
             owned[slot.path].append(slot)
         numbers = {path: number for number, path in enumerate(paths, 1)}

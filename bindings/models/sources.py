@@ -16,10 +16,10 @@ from sparsesync.bindings.models import sharding
 from sparsesync.bindings.models.ancestry import is_a
 from sparsesync.bindings.models.checkpoint_names import CheckpointNames, Naming
 from sparsesync.bindings.models.lora import Merger
-from sparsesync.bindings.models.route import Route
+from sparsesync.bindings.models.route import TensorPaths
 from sparsesync.bindings.models.saved_state import left_behind, may_save_more_later, saves_otherwise
 from sparsesync.bindings.models.windows import FLOAT8_WRAPPER, Placed, Step, Unreadable, local_of
-from sparsesync.bindings.models.wrappers import Path, chosen_copy, module_at, walk
+from sparsesync.bindings.models.wrappers import ModulePath, chosen_copy, module_at, walk
 from sparsesync.control.errors import UsageError, listing
 
 #: Parts of a name that only a wrapper produces. "module" and "model" could be the user's own.
@@ -45,7 +45,7 @@ class Stored:
     turn: int | None = None
 
 
-class Source(ABC):
+class TensorSource(ABC):
     @abstractmethod
     def tensors(self) -> list[Any]:
         """Every live tensor, cheaply."""
@@ -72,7 +72,7 @@ class Source(ABC):
     def written(self) -> None:  # noqa: B027
         """See `Weights.written`."""
 
-    def renamed(self, names: Sequence[str]) -> list[Source]:
+    def renamed(self, names: Sequence[str]) -> list[TensorSource]:
         """The same tensors as other checkpoint formats name them. `names` is the wanted one's."""
         return []
 
@@ -109,7 +109,7 @@ def _under_deepspeed(value: Any) -> Any:
     return _PLACEHOLDER if is_hollow else tensor
 
 
-class MappingSource(Source):
+class MappingSource(TensorSource):
     def __init__(self, mapping: Mapping[str, Any]) -> None:
         self._mapping = mapping
         self._keys = list(mapping)
@@ -158,13 +158,13 @@ class MappingSource(Source):
                 _drop_derived(_bare(value))
 
 
-class ModuleSource(Source):
+class ModuleSource(TensorSource):
     def __init__(self, root: nn.Module, merge: bool = True, naming: Naming = Naming.LOADED) -> None:
         self._root = root
         self._merge = merge
         self._names = CheckpointNames(naming)
         self._merger = Merger(root)
-        self._places: list[tuple[str, Path]] = []
+        self._places: list[tuple[str, ModulePath]] = []
         #: A root whose shape counts the changes of structure, since a renamed tensor does not move.
         self._structure = torch.empty(0, 0, device="cpu")
         self._left_behind: dict[tuple[str, type[nn.Module]], dict[str, Unreadable]] = {}
@@ -176,7 +176,7 @@ class ModuleSource(Source):
         self._slots = tree.slots + [slot for own in tree.adapters.values() for slot in own]
         # Whoever keeps a `Stored` finds its tensor by name, so that later wrapping does no harm.
         self._by_name = {slot.name: slot for slot in self._slots}
-        self._route = Route(self._root, tree.paths, self._slots)
+        self._route = TensorPaths(self._root, tree.paths, self._slots)
         if (places := [(slot.name, slot.path) for slot in self._slots]) != self._places:
             self._places = places
             self._note_change()
@@ -225,7 +225,7 @@ class ModuleSource(Source):
             Stored(name, functools.partial(unsaved.get, name), False) for name in unsaved
         ]
 
-    def renamed(self, names: Sequence[str]) -> list[Source]:
+    def renamed(self, names: Sequence[str]) -> list[TensorSource]:
         if not self._tree.pretrained:
             return []
         namings = [Naming.LOADED, Naming.ORIGINAL, Naming.like(names), Naming.MEMORY]

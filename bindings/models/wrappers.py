@@ -32,10 +32,10 @@ _INNER = {
 }
 _ZERO3 = sharding.Zero3()
 
-Path = tuple[str, ...]
+ModulePath = tuple[str, ...]
 
 
-def module_at(root: nn.Module, path: Path) -> Any:
+def module_at(root: nn.Module, path: ModulePath) -> Any:
     module: Any = root
     for key in path:
         module = module._modules[key]
@@ -43,16 +43,16 @@ def module_at(root: nn.Module, path: Path) -> Any:
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class Registration:
     """Where one tensor is registered."""
 
     name: str
-    path: Path
+    path: ModulePath
     key: str
     is_parameter: bool
     sharding: Sharding | None = None
     #: The PEFT layers that wrap the tensor's module, outermost first.
-    tuners: tuple[Path, ...] = ()
+    tuners: tuple[ModulePath, ...] = ()
 
     def read(self, module: Any) -> Any:
         if self.sharding is not None:
@@ -64,19 +64,19 @@ class Slot:
 class Tree:
     """The result of one walk over a model."""
 
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[Registration] = field(default_factory=list)
     #: The tensors that each PEFT layer adds to the layer that it wraps.
-    adapters: dict[Path, list[Slot]] = field(default_factory=dict)
+    adapters: dict[ModulePath, list[Registration]] = field(default_factory=dict)
     #: Every module that was visited, wrappers too, each after its parent.
-    paths: list[Path] = field(default_factory=list)
+    paths: list[ModulePath] = field(default_factory=list)
     #: The modules that are not wrappers, by the prefix of their names, each after its parent.
-    modules: dict[str, Path] = field(default_factory=dict)
+    modules: dict[str, ModulePath] = field(default_factory=dict)
     #: The prefixes of the outermost transformers models.
     pretrained: list[str] = field(default_factory=list)
-    fsdp1: list[Path] = field(default_factory=list)
-    fsdp2: list[Path] = field(default_factory=list)
+    fsdp1: list[ModulePath] = field(default_factory=list)
+    fsdp2: list[ModulePath] = field(default_factory=list)
     #: Which copy was in use in each of PEFT's `modules_to_save`.
-    choices: dict[Path, Path] = field(default_factory=dict)
+    choices: dict[ModulePath, ModulePath] = field(default_factory=dict)
 
 
 def walk(root: nn.Module, merge: bool) -> Tree:
@@ -87,7 +87,7 @@ def walk(root: nn.Module, merge: bool) -> Tree:
     return walker.tree
 
 
-def chosen_copy(wrapper: Any, merge: bool) -> Path:
+def chosen_copy(wrapper: Any, merge: bool) -> ModulePath:
     """Of a `modules_to_save`. Merged weights are what the forward pass would use just now."""
     saved = [name for name in wrapper.active_adapters if name in wrapper.modules_to_save]
     if not saved or (merge and wrapper.disable_adapters):
@@ -104,7 +104,12 @@ class _Walker:
         self._sharded: dict[int, dict[str, Sharding]] = defaultdict(dict)
 
     def visit(
-        self, module: Any, path: Path, prefix: str, into: list[Slot], tuners: tuple[Path, ...] = ()
+        self,
+        module: Any,
+        path: ModulePath,
+        prefix: str,
+        into: list[Registration],
+        tuners: tuple[ModulePath, ...] = (),
     ) -> None:
         kinds = ancestry(type(module))  # type: ignore[arg-type]
         problem = _unsupported(module, kinds)
@@ -134,7 +139,7 @@ class _Walker:
                 self.tree.modules[prefix] = path
             self._contents(module, path, prefix, into, tuners)
 
-    def _inner(self, module: Any, kinds: frozenset[str], path: Path) -> Path:
+    def _inner(self, module: Any, kinds: frozenset[str], path: ModulePath) -> ModulePath:
         if "peft.ModulesToSaveWrapper" in kinds:
             self.tree.choices[path] = chosen_copy(module, self._merge)
             return self.tree.choices[path]
@@ -143,29 +148,31 @@ class _Walker:
     def _contents(
         self,
         module: Any,
-        path: Path,
+        path: ModulePath,
         prefix: str,
-        into: list[Slot],
-        tuners: tuple[Path, ...],
+        into: list[Registration],
+        tuners: tuple[ModulePath, ...],
         skip: str | None = None,
     ) -> None:
         # FSDP1 takes parameters out of their modules, and at times puts them back in another order.
         sharded = self._sharded.get(id(module), {})
         flattened = [key for key, record in sharded.items() if isinstance(record, sharding.Fsdp1)]
-        into += [Slot(prefix + key, path, key, True, sharded[key], tuners) for key in flattened]
+        into += [
+            Registration(prefix + key, path, key, True, sharded[key], tuners) for key in flattened
+        ]
         for key, tensor in module._parameters.items():
             is_wrapped_flat = key == "_flat_param" and path[-1:] == ("_fsdp_wrapped_module",)
             if tensor is not None and key not in flattened and not is_wrapped_flat:
                 record = _ZERO3 if sharding.is_zero3(tensor) else sharded.get(key)
-                into.append(Slot(prefix + key, path, key, True, record, tuners))
+                into.append(Registration(prefix + key, path, key, True, record, tuners))
         for key, tensor in module._buffers.items():
             if tensor is not None and key not in module._non_persistent_buffers_set:
-                into.append(Slot(prefix + key, path, key, False))
+                into.append(Registration(prefix + key, path, key, False))
         for key, child in module._modules.items():
             if child is not None and key != skip:
                 self.visit(child, (*path, key), f"{prefix}{key}.", into)
 
-    def _note_sharding(self, module: Any, kinds: frozenset[str], path: Path) -> None:
+    def _note_sharding(self, module: Any, kinds: frozenset[str], path: ModulePath) -> None:
         if "torch.FSDPModule" in kinds:
             self.tree.fsdp2.append(path)
             records = sharding.fsdp2_parameters(module)

@@ -38,9 +38,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from sparsesync.bindings.placement.copies import Catalog
+from sparsesync.bindings.placement.copies import TensorSpecs
 from sparsesync.bindings.placement.plan import ColdStart, make_plan
-from sparsesync.bindings.placement.weights import Checkpoint, PlacedWeights
+from sparsesync.bindings.placement.weights import PlacedWeights, TensorReader
 from sparsesync.control.errors import UsageError, listing
 
 __all__ = ["Placement"]
@@ -67,7 +67,7 @@ class Placement:
         model: torch.nn.Module,
         cold_start: ColdStart,
         *,
-        checkpoint: Checkpoint | None = None,
+        checkpoint: TensorReader | None = None,
         frozen: Sequence[str] = (),
         rerun: Callable[[torch.nn.Module], None] | None = None,
     ) -> None:
@@ -89,7 +89,7 @@ class Placement:
         """The bytes kept in host memory, by checkpoint name. Empty until connected."""
         return self._weights.mirrored if self._weights else {}
 
-    def __call__(self, catalog: Catalog, ties: Mapping[str, str]) -> PlacedWeights:
+    def __call__(self, catalog: TensorSpecs, ties: Mapping[str, str]) -> PlacedWeights:
         catalog = {**catalog, **{alias: catalog[primary] for alias, primary in ties.items()}}
         plan = make_plan(self._model, self._cold_start, catalog, ties, self._frozen, self._rerun)
         weights = PlacedWeights(self._model, plan, catalog, ties)

@@ -10,14 +10,14 @@ import torch
 
 from sparsesync.bindings.placement.computed import Computed, bits_of
 from sparsesync.bindings.placement.paths import spell
-from sparsesync.bindings.placement.plan import Plan
+from sparsesync.bindings.placement.plan import PlacementPlan
 from sparsesync.control.errors import MismatchError, listing
 from sparsesync.engine.memory.weights import Shard
 
 logger = logging.getLogger("sparsesync")
 
 #: Gives a tensor of the checkpoint that the engine started from, or None if it has no such name.
-Checkpoint = Callable[[str], torch.Tensor | None]
+TensorReader = Callable[[str], torch.Tensor | None]
 
 _ROUNDED = (
     "the engine needs more precision than the publisher sends, so a sync would round these;"
@@ -30,11 +30,11 @@ _MAYBE_ROUNDED = (
 
 
 def check(
-    plan: Plan,
+    plan: PlacementPlan,
     shards: Iterable[Shard],
     mirrors: Mapping[str, torch.Tensor],
     computed: Computed,
-    checkpoint: Checkpoint | None,
+    checkpoint: TensorReader | None,
 ) -> None:
     """Raises MismatchError, naming the tensors. It fills the mirrors on the way."""
     by_name = defaultdict(list)

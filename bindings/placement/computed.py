@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from sparsesync.bindings.placement.copies import Catalog
-from sparsesync.bindings.placement.paths import Path
-from sparsesync.bindings.placement.plan import Plan
+from sparsesync.bindings.placement.copies import TensorSpecs
+from sparsesync.bindings.placement.paths import ObjectPath
+from sparsesync.bindings.placement.plan import PlacementPlan
 from sparsesync.bindings.placement.tape import OtherAnswer, Recipe
 from sparsesync.control.errors import MismatchError, listing
 from sparsesync.engine.memory.weights import Derived, Preview
@@ -53,9 +53,9 @@ class Computed(Derived):
 
     def __init__(
         self,
-        plan: Plan,
-        catalog: Catalog,
-        live: Callable[[Path], torch.Tensor],
+        plan: PlacementPlan,
+        catalog: TensorSpecs,
+        live: Callable[[ObjectPath], torch.Tensor],
         mirrors: Mapping[str, torch.Tensor],
     ) -> None:
         self._plan, self._catalog, self._live, self._mirrors = plan, catalog, live, mirrors
@@ -68,7 +68,7 @@ class Computed(Derived):
     def is_intact(self) -> bool:
         return all(self._digest(self._target(p)) == known for p, known in self._digests.items())
 
-    def is_current(self, path: Path) -> bool:
+    def is_current(self, path: ObjectPath) -> bool:
         """Whether the tensor equals its recomputation."""
         target = self._target(path)
         return torch.equal(target, self._make(path).to(target.device))
@@ -116,13 +116,13 @@ class Computed(Derived):
             names.update(name for name, _ in self._plan.placed.get(self._plan.borrowed[slot], ()))
         return names
 
-    def _made_from(self, names: set[str]) -> list[Path]:
+    def _made_from(self, names: set[str]) -> list[ObjectPath]:
         return [path for path, inputs in self._inputs_of.items() if not inputs.isdisjoint(names)]
 
     def _questions_about(self, names: set[str]) -> list[Recipe]:
         return [q for q in self._plan.questions if not self._inputs(q).isdisjoint(names)]
 
-    def _will_change(self, path: Path, preview: Preview) -> bool:
+    def _will_change(self, path: ObjectPath, preview: Preview) -> bool:
         """An update's names include tensors that only share a segment with a change."""
         recipe = self._plan.computed[path]
         homes = [self._mirrors[name] for name in recipe.names]
@@ -130,7 +130,7 @@ class Computed(Derived):
         return not all(torch.equal(bits_of(preview(home)), bits_of(home)) for home in homes)
 
     @torch.inference_mode()
-    def _write(self, paths: list[Path], patches: dict[Path, _Patch]) -> None:
+    def _write(self, paths: list[ObjectPath], patches: dict[ObjectPath, _Patch]) -> None:
         self._was_written = True
         for path in paths:
             target = self._target(path)
@@ -141,7 +141,7 @@ class Computed(Derived):
                 self._digests[path] = self._digest(target.copy_(self._make(path)))
 
     @torch.inference_mode()
-    def _patch(self, path: Path, preview: Preview) -> _Patch:
+    def _patch(self, path: ObjectPath, preview: Preview) -> _Patch:
         target = self._target(path)
         made = self._make(path, preview).to(target.device)
         differs = made != target
@@ -151,7 +151,7 @@ class Computed(Derived):
         positions = differs.reshape(-1).nonzero().view(-1)
         return _Patch(positions, made.reshape(-1)[positions], self._digest(made))
 
-    def _make(self, path: Path, preview: Preview | None = None) -> torch.Tensor:
+    def _make(self, path: ObjectPath, preview: Preview | None = None) -> torch.Tensor:
         return self._distinct(path, self._run(self._plan.computed[path], preview))
 
     @torch.inference_mode()
@@ -172,10 +172,10 @@ class Computed(Derived):
         live = {slot: seen(self._live(self._plan.borrowed[slot])) for slot in recipe.borrowed_slots}
         return recipe.run(whole, live)
 
-    def _target(self, path: Path) -> torch.Tensor:
+    def _target(self, path: ObjectPath) -> torch.Tensor:
         return self._distinct(path, self._live(path))
 
-    def _distinct(self, path: Path, tensor: torch.Tensor) -> torch.Tensor:
+    def _distinct(self, path: ObjectPath, tensor: torch.Tensor) -> torch.Tensor:
         """An expanded tensor has each value once, and torch will not write it many times."""
         once = tuple(
             slice(None if step else 1) for step in self._plan.computed[path].result.strides

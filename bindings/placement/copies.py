@@ -18,7 +18,7 @@ from sparsesync.bindings.placement.geometry import (
 from sparsesync.bindings.placement.moves import Move, moves_of
 from sparsesync.bindings.placement.tape import Operation, Slot, Tape, View
 
-Catalog = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+TensorSpecs = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 
 
 @dataclass(frozen=True, slots=True, eq=False)

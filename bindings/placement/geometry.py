@@ -64,7 +64,7 @@ class Pairing:
 
 
 @dataclass(frozen=True, slots=True)
-class Box:
+class StridedBox:
     """A box of a logical tensor, and the strided view of the target array that holds it."""
 
     offset: tuple[int, ...]
@@ -78,7 +78,7 @@ class Box:
     def index(self) -> tuple[slice, ...]:
         return tuple(slice(o, o + n) for o, n in zip(self.offset, self.shape, strict=True))
 
-    def meets(self, other: Box) -> bool:
+    def meets(self, other: StridedBox) -> bool:
         sides = zip(self.offset, self.shape, other.offset, other.shape, strict=True)
         return all(a < b + m and b < a + n for a, n, b, m in sides)
 
@@ -201,7 +201,7 @@ def _digits(pairs: Pairing, places: Sequence[int]) -> list[_Digit]:
     return digits
 
 
-def boxes(pairs: Pairing, shape: Sequence[int]) -> list[Box]:
+def boxes(pairs: Pairing, shape: Sequence[int]) -> list[StridedBox]:
     """Cut a pairing whose source is a contiguous tensor of `shape` into boxes of that tensor."""
     places = [math.prod(shape[d + 1 :]) for d in range(len(shape))]
     corner = [pairs.source // place % n for place, n in zip(places, shape, strict=True)]
@@ -242,13 +242,13 @@ def boxes(pairs: Pairing, shape: Sequence[int]) -> list[Box]:
         for dim, distance, _ in moves:
             offset[dim] += distance
         start = pairs.target + sum(move[2] for move in moves)
-        found.append(Box(tuple(offset), tuple(sizes), folds, strides, start))
+        found.append(StridedBox(tuple(offset), tuple(sizes), folds, strides, start))
     return found
 
 
-def hull(parts: Sequence[Box]) -> Box:
+def hull(parts: Sequence[StridedBox]) -> StridedBox:
     """The smallest box around `parts`, laid out contiguously."""
     dims = range(len(parts[0].shape))
     offset = tuple(min(box.offset[d] for box in parts) for d in dims)
     shape = tuple(max(box.offset[d] + box.shape[d] for box in parts) - offset[d] for d in dims)
-    return Box(offset, shape, shape, tuple(math.prod(shape[d + 1 :]) for d in dims), 0)
+    return StridedBox(offset, shape, shape, tuple(math.prod(shape[d + 1 :]) for d in dims), 0)

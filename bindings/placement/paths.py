@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 #: Keys that lead from a model to one of its tensors.
-Path = tuple[Any, ...]
+ObjectPath = tuple[Any, ...]
 
 #: How far to look beyond a module, through helpers like a quantisation method and its kernel.
 _DEPTH = 6
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def find(model: torch.nn.Module) -> dict[Path, torch.Tensor]:
+def find(model: torch.nn.Module) -> dict[ObjectPath, torch.Tensor]:
     """Parameters, buffers, plain attributes, and what containers and closures hold."""
-    found: dict[Path, torch.Tensor] = {}
+    found: dict[ObjectPath, torch.Tensor] = {}
     # Submodules go first, so that each is found under the name that torch gives it.
-    queue: deque[tuple[Path, Any, int]] = deque(
+    queue: deque[tuple[ObjectPath, Any, int]] = deque(
         (tuple(name.split(".")) if name else (), module, 0)
         for name, module in model.named_modules()
     )
@@ -39,7 +39,7 @@ def find(model: torch.nn.Module) -> dict[Path, torch.Tensor]:
     return found
 
 
-def follow(model: torch.nn.Module, path: Path) -> torch.Tensor | None:
+def follow(model: torch.nn.Module, path: ObjectPath) -> torch.Tensor | None:
     """The tensor that `model` has at `path` right now."""
     holder: Any = model
     for key in path:
@@ -50,7 +50,7 @@ def follow(model: torch.nn.Module, path: Path) -> torch.Tensor | None:
     return holder if isinstance(holder, torch.Tensor) else None
 
 
-def spell(path: Path) -> str:
+def spell(path: ObjectPath) -> str:
     return ".".join(map(str, path))
 
 

@@ -17,10 +17,10 @@ from dataclasses import dataclass
 import torch
 
 from sparsesync.bindings.placement import paths
-from sparsesync.bindings.placement.copies import Catalog, Contents
-from sparsesync.bindings.placement.geometry import Box, Irregular, Pairing, boxes, hull
+from sparsesync.bindings.placement.copies import Contents, TensorSpecs
+from sparsesync.bindings.placement.geometry import Irregular, Pairing, StridedBox, boxes, hull
 from sparsesync.bindings.placement.moves import is_idle_copy
-from sparsesync.bindings.placement.paths import Path, spell
+from sparsesync.bindings.placement.paths import ObjectPath, spell
 from sparsesync.bindings.placement.tape import Recipe, Slot, Tape, View, offset_bytes
 from sparsesync.bindings.placement.trace import Untraceable, checkpoint_tensor, recording
 from sparsesync.control.errors import MismatchError, listing
@@ -30,18 +30,18 @@ Arrangement = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class PlacementPlan:
     #: Boxes of checkpoint tensors, by the live tensor that holds them. A box's start counts
     #: from that tensor's first element.
-    placed: dict[Path, list[tuple[str, Box]]]
-    computed: dict[Path, Recipe]
+    placed: dict[ObjectPath, list[tuple[str, StridedBox]]]
+    computed: dict[ObjectPath, Recipe]
     #: Recipes that end in a question of the loader's, and raise if its answer has changed.
     questions: list[Recipe]
-    mirrored: dict[str, Box]
+    mirrored: dict[str, StridedBox]
     #: The live tensors that recipes read.
-    borrowed: dict[Slot, Path]
+    borrowed: dict[Slot, ObjectPath]
     #: Shape, strides and dtype of every live tensor named above.
-    arrangements: dict[Path, Arrangement]
+    arrangements: dict[ObjectPath, Arrangement]
 
 
 def arrangement_of(tensor: torch.Tensor) -> Arrangement:
@@ -51,11 +51,11 @@ def arrangement_of(tensor: torch.Tensor) -> Arrangement:
 def make_plan(
     model: torch.nn.Module,
     cold_start: ColdStart,
-    catalog: Catalog,
+    catalog: TensorSpecs,
     ties: Mapping[str, str],
     frozen: Sequence[str],
     rerun: Callable[[torch.nn.Module], None] | None,
-) -> Plan:
+) -> PlacementPlan:
     """Raises MismatchError, naming the tensors, if the result could differ from a cold start."""
     tape = Tape()
     twin = _record(tape, cold_start, catalog, ties)
@@ -71,7 +71,7 @@ def make_plan(
     outputs = _distinct({path: view for path, view in loaded.items() if path in live}, live)
     _refuse(*_shared(outputs, live))
 
-    placed: dict[Path, list[tuple[str, Box]]] = {}
+    placed: dict[ObjectPath, list[tuple[str, StridedBox]]] = {}
     for path, view in outputs.items():
         try:
             copies = contents.seen_through(view, live[path].stride(), 0)
@@ -114,10 +114,10 @@ def make_plan(
 
     borrowed = {s: ready[s] for recipe in recipes for s in recipe.borrowed_slots}
     arrangements = {path: arrangement_of(live[path]) for path in (*outputs, *borrowed.values())}
-    return Plan(placed, computed, questions, mirrored, borrowed, arrangements)
+    return PlacementPlan(placed, computed, questions, mirrored, borrowed, arrangements)
 
 
-def _boxes(name: str, pairs: Pairing, catalog: Catalog) -> list[Box]:
+def _boxes(name: str, pairs: Pairing, catalog: TensorSpecs) -> list[StridedBox]:
     """The boxes of a checkpoint tensor whose bytes are the source of `pairs`."""
     shape, dtype = catalog[name]
     return boxes(pairs.in_elements(dtype.itemsize), shape)
@@ -129,7 +129,7 @@ def _refuse(*problems: str) -> None:
 
 
 def _record(
-    tape: Tape, cold_start: ColdStart, catalog: Catalog, ties: Mapping[str, str]
+    tape: Tape, cold_start: ColdStart, catalog: TensorSpecs, ties: Mapping[str, str]
 ) -> torch.nn.Module:
     current: list[str] = []
 
@@ -152,7 +152,10 @@ def _record(
 
 
 def _unreachable(
-    tape: Tape, contents: Contents, loaded: Mapping[Path, View], live: Mapping[Path, torch.Tensor]
+    tape: Tape,
+    contents: Contents,
+    loaded: Mapping[ObjectPath, View],
+    live: Mapping[ObjectPath, torch.Tensor],
 ) -> Iterator[str]:
     """Checkpoint data that outlives the cold start must be somewhere that updates can reach."""
     reached = {view.slot for path, view in loaded.items() if path in live}
@@ -168,7 +171,9 @@ def _unreachable(
             yield f"{names}: a cold start keeps it {where}, which the serving model does not have"
 
 
-def _different(loaded: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) -> Iterator[str]:
+def _different(
+    loaded: Mapping[ObjectPath, View], live: Mapping[ObjectPath, torch.Tensor]
+) -> Iterator[str]:
     for path, view in loaded.items():
         tensor = live.get(path)
         if tensor is None:
@@ -185,8 +190,8 @@ def _different(loaded: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) -
 def _unloaded(
     model: torch.nn.Module,
     tape: Tape,
-    loaded: Mapping[Path, View],
-    live: Mapping[Path, torch.Tensor],
+    loaded: Mapping[ObjectPath, View],
+    live: Mapping[ObjectPath, torch.Tensor],
     frozen: Sequence[str],
 ) -> Iterator[str]:
     views = {id(live[path]): view for path, view in loaded.items() if path in live}
@@ -213,11 +218,13 @@ def _is_all_of(view: View, tensor: torch.Tensor) -> bool:
     return same and view.offset == 0 and view.nbytes == view.slot.nbytes
 
 
-def _distinct(loaded: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) -> dict[Path, View]:
+def _distinct(
+    loaded: Mapping[ObjectPath, View], live: Mapping[ObjectPath, torch.Tensor]
+) -> dict[ObjectPath, View]:
     """Leaves out tensors that are a view of another one, in both models alike."""
-    owners: dict[Slot, list[Path]] = defaultdict(list)
+    owners: dict[Slot, list[ObjectPath]] = defaultdict(list)
 
-    def is_inside(path: Path, owner: Path) -> bool:
+    def is_inside(path: ObjectPath, owner: ObjectPath) -> bool:
         view, tensor = loaded[path], live[path]
         distance = tensor.data_ptr() - live[owner].data_ptr()
         if view == loaded[owner]:
@@ -231,7 +238,9 @@ def _distinct(loaded: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) ->
     return {path: view for path, view in loaded.items() if path in owners[view.slot]}
 
 
-def _shared(outputs: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) -> Iterator[str]:
+def _shared(
+    outputs: Mapping[ObjectPath, View], live: Mapping[ObjectPath, torch.Tensor]
+) -> Iterator[str]:
     """Tensors that a cold start keeps apart must not overlap in the serving model."""
     spans = defaultdict(list)
     for path in outputs:
@@ -248,7 +257,7 @@ def _shared(outputs: Mapping[Path, View], live: Mapping[Path, torch.Tensor]) -> 
                 yield f"{spell(first)} and {spell(second)} share memory, unlike in a cold start"
 
 
-def _repeating(placed: Mapping[Path, list[tuple[str, Box]]]) -> set[Path]:
+def _repeating(placed: Mapping[ObjectPath, list[tuple[str, StridedBox]]]) -> set[ObjectPath]:
     """Tensors that hold checkpoint elements which already have a home."""
     homes = defaultdict(list)
     for rank, (path, parts) in enumerate(placed.items()):
@@ -267,9 +276,9 @@ def _repeating(placed: Mapping[Path, list[tuple[str, Box]]]) -> set[Path]:
     return found
 
 
-def _mirrors(recipes: Iterable[Recipe], catalog: Catalog) -> dict[str, Box]:
+def _mirrors(recipes: Iterable[Recipe], catalog: TensorSpecs) -> dict[str, StridedBox]:
     """Only the part of a checkpoint tensor that this rank reads is mirrored."""
-    read: dict[str, list[Box]] = defaultdict(list)
+    read: dict[str, list[StridedBox]] = defaultdict(list)
     for recipe in recipes:
         for view in recipe.inputs:
             name = view.slot.name
@@ -278,16 +287,16 @@ def _mirrors(recipes: Iterable[Recipe], catalog: Catalog) -> dict[str, Box]:
                 read[name] += _boxes(name, view.itself(), catalog)
             except Irregular:
                 shape, _ = catalog[name]
-                read[name].append(Box((0,) * len(shape), shape, shape, (), 0))
+                read[name].append(StridedBox((0,) * len(shape), shape, shape, (), 0))
     return {name: hull(parts) for name, parts in read.items()}
 
 
 def _declare_ties(
     twin: torch.nn.Module,
     tape: Tape,
-    outputs: Mapping[Path, View],
-    placed: dict[Path, list[tuple[str, Box]]],
-    catalog: Catalog,
+    outputs: Mapping[ObjectPath, View],
+    placed: dict[ObjectPath, list[tuple[str, StridedBox]]],
+    catalog: TensorSpecs,
     settled: set[str],
 ) -> None:
     """A loader skips a tied head. Declaring the tie lets a head that diverges be noticed."""
@@ -304,7 +313,7 @@ def _declare_ties(
 def _disturbed(
     tape: Tape,
     twin: torch.nn.Module,
-    loaded: Mapping[Path, View],
+    loaded: Mapping[ObjectPath, View],
     rerun: Callable[[torch.nn.Module], None],
 ) -> Iterator[str]:
     """Tensors that `rerun` would make from their own, already processed, values."""

@@ -65,7 +65,7 @@ class Untraceable(Exception):
 @contextmanager
 def recording(tape: Tape) -> Iterator[None]:
     """Affects the calling thread only."""
-    with torch.inference_mode(False), torch.no_grad(), _Disguise(tape), _Recorder(tape):
+    with torch.inference_mode(False), torch.no_grad(), _TracedAttributes(tape), _TapeRecorder(tape):
         yield
 
 
@@ -101,7 +101,7 @@ def _hollow(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
 
 
-class _Recorder(TorchDispatchMode):
+class _TapeRecorder(TorchDispatchMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
@@ -330,7 +330,7 @@ def _changed_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> list[tor
     ]
 
 
-class _Disguise(TorchFunctionMode):
+class _TracedAttributes(TorchFunctionMode):
     """Answers for a traced tensor what the real one would, so that the code takes the same path."""
 
     def __init__(self, tape: Tape) -> None:

@@ -7,21 +7,25 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 
 from sparsesync.bindings.placement import paths
-from sparsesync.bindings.placement.checks import Checkpoint, check
+from sparsesync.bindings.placement.checks import TensorReader, check
 from sparsesync.bindings.placement.computed import Computed
-from sparsesync.bindings.placement.copies import Catalog
-from sparsesync.bindings.placement.paths import Path, spell
-from sparsesync.bindings.placement.plan import Plan, arrangement_of
+from sparsesync.bindings.placement.copies import TensorSpecs
+from sparsesync.bindings.placement.paths import ObjectPath, spell
+from sparsesync.bindings.placement.plan import PlacementPlan, arrangement_of
 from sparsesync.bindings.placement.tape import offset_bytes, strided
 from sparsesync.control.errors import MismatchError, listing
 from sparsesync.engine.memory.weights import Derived, Shard, Weights
 
-__all__ = ["Checkpoint", "PlacedWeights"]
+__all__ = ["PlacedWeights", "TensorReader"]
 
 
 class PlacedWeights(Weights):
     def __init__(
-        self, model: torch.nn.Module, plan: Plan, catalog: Catalog, ties: Mapping[str, str]
+        self,
+        model: torch.nn.Module,
+        plan: PlacementPlan,
+        catalog: TensorSpecs,
+        ties: Mapping[str, str],
     ) -> None:
         self._model, self._plan, self._catalog = model, plan, catalog
         self._mirrors = {
@@ -78,17 +82,17 @@ class PlacedWeights(Weights):
         if self.derived() is not None:
             self._computed.refresh(names())
 
-    def verify(self, checkpoint: Checkpoint | None) -> None:
+    def verify(self, checkpoint: TensorReader | None) -> None:
         """Check that the plan explains the bytes being served, and fill the mirrors on the way."""
         shards = [shard for shard in self.shards() if shard.name not in self._unwanted]
         check(self._plan, shards, self._mirrors, self._computed, checkpoint)
 
-    def _live(self, path: Path) -> torch.Tensor:
+    def _live(self, path: ObjectPath) -> torch.Tensor:
         tensor = paths.follow(self._model, path)
         if tensor is None or arrangement_of(tensor) != self._plan.arrangements[path]:
             raise _rearranged(path)
         return tensor
 
 
-def _rearranged(path: Path) -> MismatchError:
+def _rearranged(path: ObjectPath) -> MismatchError:
     return MismatchError(listing("the engine changed the layout of", [spell(path)]))

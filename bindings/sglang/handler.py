@@ -16,8 +16,8 @@ import torch
 
 from sparsesync.bindings.frameworks import check_release
 from sparsesync.bindings.inference.checkpoints import stored_checkpoint
-from sparsesync.bindings.inference.receiver import Receiver, Worker
-from sparsesync.bindings.inference.requests import Action, Request, Status
+from sparsesync.bindings.inference.receiver import EngineWorker, WorkerReceiver
+from sparsesync.bindings.inference.requests import Action, Request, WorkerStatus
 from sparsesync.bindings.inference.server import EngineError
 from sparsesync.bindings.inference.turns import Turns
 from sparsesync.bindings.placement import Placement
@@ -48,7 +48,7 @@ def handle(*, context: Any, payload: dict[str, Any]) -> list[tuple[str, torch.Te
     return []  # The weights are written already, and the session's end refreshes the rest.
 
 
-def _carry_out(receiver: Receiver, request: Request) -> Status:
+def _carry_out(receiver: WorkerReceiver, request: Request) -> WorkerStatus:
     status = receiver.handle(request)
     if request.action == Action.CONNECT and not status.error:
         limit_s = _RECONNECT_S if receiver.has_learned else request.timeout_s
@@ -57,7 +57,7 @@ def _carry_out(receiver: Receiver, request: Request) -> Status:
     return dataclasses.replace(status, whole=status.whole and receiver.has_learned)
 
 
-def _receiver(runner: Any, ranks: int) -> Receiver:
+def _receiver(runner: Any, ranks: int) -> WorkerReceiver:
     from sglang.srt.runtime_context import get_exec, get_parallel
 
     if get_parallel().pp_size > 1 or get_exec().moe.enable_eplb:
@@ -77,7 +77,7 @@ def _receiver(runner: Any, ranks: int) -> Receiver:
         )
 
     group = get_parallel().tp_group.cpu_group if ranks > 1 else None
-    return Receiver(Worker(model=runner.model, device=device, place=place, group=group))
+    return WorkerReceiver(EngineWorker(model=runner.model, device=device, place=place, group=group))
 
 
 def _cold_start(

@@ -15,11 +15,11 @@ from sparsesync.bindings.inference.requests import (
     UNKNOWN,
     Action,
     Request,
-    Status,
+    WorkerStatus,
     reaches,
     version_of,
 )
-from sparsesync.bindings.inference.server import Deadline, EngineError, Routes, Server
+from sparsesync.bindings.inference.server import Deadline, EngineError, HttpRoutes, Server
 from sparsesync.bindings.sglang import HANDLER
 from sparsesync.control.core.member import Version
 
@@ -28,32 +28,32 @@ class SglangServer(Server):
     in_flight = ("keep", "abort")
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._routes = Routes(url, headers)
+        self._routes = HttpRoutes(url, headers)
         self.name, self.is_local = self._routes.name, self._routes.is_local
-        self._status = Status()
+        self._status = WorkerStatus()
         #: The last version that the workers were told to stage.
         self._asked = ""
 
-    def look(self, deadline: Deadline, wanted: Request | None, heard: str) -> list[Status]:
+    def look(self, deadline: Deadline, wanted: Request | None, heard: str) -> list[WorkerStatus]:
         info = self._routes.call("/model_info", None, deadline, "GET")
         shown = str(info.get("weight_version") if isinstance(info, dict) else None)
         status = self._status
         if status.session and status.whole and shown != status.held:
             is_restarted = shown != UNKNOWN and version_of(shown) is None
-            self._status = Status(session="" if is_restarted else "another")
+            self._status = WorkerStatus(session="" if is_restarted else "another")
         elif status.session and not status.asleep:
             self._hear(deadline, wanted, heard)
         return [self._status]
 
-    def send(self, request: Request, deadline: Deadline) -> list[Status]:
+    def send(self, request: Request, deadline: Deadline) -> list[WorkerStatus]:
         before = self._status
         may_have_changed = request.action in (Action.COMMIT, Action.CONNECT) or not before.whole
         payload = {"request": request.to_json(), "expected": _after(before, request).to_json()}
         flush = may_have_changed and request.flush
         body = {"handler": HANDLER, "payload": payload, "flush_cache": flush}
-        self._status = Status(name=before.name)
+        self._status = WorkerStatus(name=before.name)
         reply = self._routes.call("/plugin_weight_update", body, deadline)
-        status = Status.from_json(reply.get("message") if isinstance(reply, dict) else None)
+        status = WorkerStatus.from_json(reply.get("message") if isinstance(reply, dict) else None)
         if status.error and request.action == Action.CONNECT:
             status = replace(status, session="")
         self._status = replace(status, name=status.name or before.name, error="")
@@ -75,11 +75,11 @@ class SglangServer(Server):
                     raise EngineError(status.error)
 
 
-def _after(status: Status, request: Request) -> Status:
+def _after(status: WorkerStatus, request: Request) -> WorkerStatus:
     """What the workers' status will be if the request succeeds."""
     match request.action:
         case Action.CONNECT:
-            return Status(session=request.session, name=request.name, linked=True)
+            return WorkerStatus(session=request.session, name=request.name, linked=True)
         case Action.COMMIT:
             return replace(status, held=status.staged, staged=UNKNOWN, whole=True)
         case Action.STAGE:

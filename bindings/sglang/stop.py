@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sparsesync.bindings.inference.requests import Action, Request, Status, common, label
+from sparsesync.bindings.inference.requests import Action, Request, WorkerStatus, common, label
 from sparsesync.bindings.inference.server import EngineError
 from sparsesync.bindings.sglang import HANDLER, STATUS_MARK
 
@@ -30,8 +30,8 @@ async def around_update(
 
     try:
         request = Request.from_json(message.payload.get("request"))
-        expected = Status.from_json(message.payload.get("expected"))
-        stop = _Stop(manager, update, message.flush_cache)
+        expected = WorkerStatus.from_json(message.payload.get("expected"))
+        stop = _PausedCommit(manager, update, message.flush_cache)
         status = await asyncio.shield(stop.carry_out(request, expected))
     except Exception as error:
         return Reply(success=False, message=str(error))
@@ -39,12 +39,12 @@ async def around_update(
 
 
 @dataclass(frozen=True)
-class _Stop:
+class _PausedCommit:
     manager: Any
     update: Callable[..., Awaitable[Any]]
     flush: bool
 
-    async def carry_out(self, request: Request, expected: Status) -> Status:
+    async def carry_out(self, request: Request, expected: WorkerStatus) -> WorkerStatus:
         """`expected` is the workers' status if the request succeeds."""
         from sglang.srt.managers import io_struct
 
@@ -64,12 +64,14 @@ class _Stop:
                     go_on = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
                     await self.manager.continue_generation(go_on)
             except Exception as error:
-                return Status(whole=False, paused=True, error=str(error) or repr(error))
+                return WorkerStatus(whole=False, paused=True, error=str(error) or repr(error))
         if request.action == Action.COMMIT:
             status = replace(status, stopped_s=time.monotonic() - started_s)
         return replace(status, paused=not status.whole)
 
-    async def _in_session(self, request: Request, expected: Status, started_s: float) -> Status:
+    async def _in_session(
+        self, request: Request, expected: WorkerStatus, started_s: float
+    ) -> WorkerStatus:
         from sglang.srt.managers.io_struct import BeginWeightUpdateReqInput
 
         begin = BeginWeightUpdateReqInput(selector="target")
@@ -96,7 +98,7 @@ class _Stop:
         if not has_ended:
             raise EngineError(f"the weight-update session did not end: {why}")
 
-    async def _call(self, request: Request, expected: Status) -> tuple[Status, bool]:
+    async def _call(self, request: Request, expected: WorkerStatus) -> tuple[WorkerStatus, bool]:
         """Also says whether it went as expected."""
         from sglang.srt.managers.io_struct import PluginWeightUpdateReqInput
 
@@ -119,15 +121,15 @@ class _Stop:
         return expected, True
 
 
-def _statuses(text: str) -> list[Status]:
+def _statuses(text: str) -> list[WorkerStatus]:
     try:
         found = [json.JSONDecoder().raw_decode(part)[0] for part in text.split(STATUS_MARK)[1:]]
     except ValueError:
         return []
-    return [Status.from_json(fields) for fields in found]
+    return [WorkerStatus.from_json(fields) for fields in found]
 
 
-def _merged(raised: list[Status], expected: Status) -> Status:
+def _merged(raised: list[WorkerStatus], expected: WorkerStatus) -> WorkerStatus:
     """Ranks that raised nothing are as was expected."""
     ranks = raised + [expected] * (raised[0].ranks - len(raised))
     return replace(

@@ -23,7 +23,7 @@ class ChildError(Error):
     """A child process failed or vanished."""
 
 
-class Channel:
+class ChildChannel:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
@@ -47,7 +47,7 @@ class Child:
     ) -> None:
         self.name = name
         ours, theirs = Pipe()
-        self.channel = Channel(ours)
+        self.channel = ChildChannel(ours)
         with theirs:
             # In a session of its own, the child leaves Ctrl-C to its parent. Its output goes to
             # standard error, since UCX logs to standard output, where the results belong.
@@ -109,11 +109,11 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def serve(work: Callable[[Channel], None]) -> None:
+def serve(work: Callable[[ChildChannel], None]) -> None:
     """The child's main: run `work` until it returns, or until the parent hangs up."""
     logging.basicConfig(format="%(name)s: %(message)s")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    channel = Channel(Connection(int(sys.argv[1])))
+    channel = ChildChannel(Connection(int(sys.argv[1])))
     try:
         work(channel)
     except (EOFError, BrokenPipeError):

@@ -10,13 +10,13 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from sparsesync.control.errors import printable
 
-Status = Callable[[str], None]
+ShowStatus = Callable[[str], None]
 
 MAX_CELL_LENGTH = 300
 
 
 @contextmanager
-def progress() -> Iterator[Status]:
+def progress() -> Iterator[ShowStatus]:
     """Yield a function that says what is going on: a live line on a terminal, else a log."""
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not console.is_terminal:

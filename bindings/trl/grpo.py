@@ -14,7 +14,7 @@ from trl.trainer import grpo_trainer
 
 from sparsesync.bindings.trl.weight_sync import WeightSync, checked
 from sparsesync.control.errors import UsageError
-from sparsesync.engine.groups import Group
+from sparsesync.engine.groups import RankGroup
 
 logger = logging.getLogger("sparsesync")
 
@@ -93,18 +93,20 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
             logprobs=0,
             generation_kwargs={"stop_token_ids": self.eos_token_ids} | extra,
         )
-        ranks = Group(dist.group.WORLD if dist.is_initialized() else None)
+        ranks = RankGroup(dist.group.WORLD if dist.is_initialized() else None)
 
-        def connect() -> _Server:
+        def connect() -> _ServerAbilities:
             if ranks.rank:
-                return _Server()
+                return _ServerAbilities()
             generation.vllm_client = client = VLLMClient(
                 base_url=self._server_url, connection_timeout=args.vllm_server_timeout
             )
             config = client.get_server_info()["model_config"]
-            return _Server(config["logprobs_mode"], bool(config.get("return_sampling_mask")))
+            return _ServerAbilities(
+                config["logprobs_mode"], bool(config.get("return_sampling_mask"))
+            )
 
-        server = ranks.gather(_Server, connect)[0]
+        server = ranks.gather(_ServerAbilities, connect)[0]
         if not corrected:
             return
         # The correction divides the trainer's probabilities by the sampler's, so both must be
@@ -126,7 +128,7 @@ class GRPOTrainer(grpo_trainer.GRPOTrainer):
 
 
 @dataclass(frozen=True)
-class _Server:
+class _ServerAbilities:
     logprobs_mode: str = ""
     gives_masks: bool = False
 

@@ -19,11 +19,11 @@ from sparsesync.control.errors import Error, UsageError, printable
 from sparsesync.control.net.channel import parse_address
 from sparsesync.control.report import Report
 from sparsesync.engine import settings
-from sparsesync.engine.groups import Group
+from sparsesync.engine.groups import RankGroup
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _Failure:
     error: str
 
 
@@ -94,7 +94,7 @@ class WeightSync:
             raise UsageError("this WeightSync is closed")
         group = dist.group.WORLD if dist.is_initialized() else None
         publisher = self._publisher_of(trainer, group)
-        ranks, end_s = Group(group), time.monotonic() + self._timeout_s
+        ranks, end_s = RankGroup(group), time.monotonic() + self._timeout_s
 
         def left_s() -> float:
             return max(end_s - time.monotonic(), 0.0)
@@ -140,7 +140,7 @@ def _check_options(kinds: list[type], options: Mapping[str, Any], taken: set[str
         raise UsageError(f"a WeightSync cannot pass these options to its {kind.__name__}: {names}")
 
 
-def _on_rank_0(ranks: Group, work: Callable[[], None]) -> None:
+def _on_rank_0(ranks: RankGroup, work: Callable[[], None]) -> None:
     failure = None
     if ranks.rank == 0:
         try:
@@ -148,7 +148,7 @@ def _on_rank_0(ranks: Group, work: Callable[[], None]) -> None:
         except Exception as error:
             failure = error
     text = "" if failure is None else str(failure) or type(failure).__name__
-    outcome = ranks.gather(_Outcome, lambda: _Outcome(text))[0]
+    outcome = ranks.gather(_Failure, lambda: _Failure(text))[0]
     if failure is not None:
         raise failure
     if outcome.error:

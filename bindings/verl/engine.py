@@ -21,7 +21,7 @@ import torch.distributed as dist
 from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
 
 from sparsesync.bindings.api.blocking import Publisher, Subscriber
-from sparsesync.bindings.verl.share import KEEP, Share
+from sparsesync.bindings.verl.share import KEEP, HostCopies
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.control.net.access import TOKEN_VARIABLE, read_only_token
 from sparsesync.control.net.channel import join_address
@@ -72,7 +72,7 @@ class Engine(CheckpointEngine):  # type: ignore[misc]
         settings.check_size("port", port, high=65535)
         self._timeout_s = settings.seconds("timeout", timeout)
         self._is_master, self._host, self._port, self._options = is_master, host, port, options
-        self._share = Share(dtype, keep)
+        self._share = HostCopies(dtype, keep)
         self._announced: Round | None = None
         self._reserved: socket.socket | None = None
         self._round: Round | None = None

@@ -13,7 +13,7 @@ from sparsesync.control.errors import MismatchError, UsageError, listing, printa
 KEEP = ("*.gate.weight", "*router*", "*scale*")
 
 
-class Share:
+class HostCopies:
     """Host copies, in the serving dtype, of the tensors that this rank publishes.
 
     Every rank is handed the same tensors in the same order, so each works out the same division

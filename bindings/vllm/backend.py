@@ -18,8 +18,8 @@ from vllm.distributed.weight_transfer.base import WeightTransferEngine
 
 from sparsesync.bindings.frameworks import check_release
 from sparsesync.bindings.inference.checkpoints import stored_checkpoint
-from sparsesync.bindings.inference.receiver import Receiver, Worker
-from sparsesync.bindings.inference.requests import Action, Request, Status
+from sparsesync.bindings.inference.receiver import EngineWorker, WorkerReceiver
+from sparsesync.bindings.inference.requests import Action, Request, WorkerStatus
 from sparsesync.bindings.inference.turns import Turns
 from sparsesync.bindings.placement import Placement
 from sparsesync.bindings.vllm import BACKEND, RELEASE, SLEEP, WAKE
@@ -58,7 +58,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
         is_alone = world.world_size == 1 or parallel.distributed_executor_backend == _EXTERNAL
         # vLLM keeps a data-parallel size only for engines that share experts, and so one world.
         is_independent = parallel.data_parallel_size == 1
-        worker = Worker(
+        worker = EngineWorker(
             model=model,
             device=device,
             place=self._place,
@@ -67,7 +67,7 @@ class Backend(WeightTransferEngine):  # type: ignore[misc]
             preserved=self.model_config.sleep_preserve_parameter_names,
             defaults=_IN_A_FULL_GPU if vllm_config.cache_config.enable_extensible_kv_cache else {},
         )
-        self.receiver = Receiver(worker)
+        self.receiver = WorkerReceiver(worker)
         # The weight-transfer calls return nothing, and the one slot for a worker extension is
         # often taken. So the engine core reaches the receiver through methods of our own.
         for name, method in ((BACKEND, _answer), (SLEEP, _sleep), (WAKE, _wake)):
@@ -112,9 +112,9 @@ def _unused(call: str) -> None:
 
 
 def _answer(worker: Any, message: str) -> dict[str, Any]:
-    receiver: Receiver = worker.weight_transfer_engine.receiver
+    receiver: WorkerReceiver = worker.weight_transfer_engine.receiver
 
-    def work() -> Status:
+    def work() -> WorkerStatus:
         request = Request.from_json(message)
         if request.action != Action.COMMIT:
             return receiver.handle(request)
@@ -140,10 +140,10 @@ def _updating(worker: Any, *, needs_room: bool) -> Iterator[None]:
 
 
 def _sleep(worker: Any, level: int) -> dict[str, Any]:
-    receiver: Receiver = worker.weight_transfer_engine.receiver
+    receiver: WorkerReceiver = worker.weight_transfer_engine.receiver
     return receiver.attempt(lambda: receiver.sleep(discards=level >= 2)).to_json()
 
 
 def _wake(worker: Any) -> dict[str, Any]:
-    receiver: Receiver = worker.weight_transfer_engine.receiver
+    receiver: WorkerReceiver = worker.weight_transfer_engine.receiver
     return receiver.attempt(receiver.wake).to_json()

@@ -27,7 +27,7 @@ from sparsesync.bindings.inference.requests import (
     UNKNOWN,
     Action,
     Request,
-    Status,
+    WorkerStatus,
     common,
     label,
     may_serve,
@@ -189,18 +189,18 @@ class GenerationControl:
         if is_allowed:
             self._resume()
 
-    def _ask(self, request: Request) -> list[Status]:
+    def _ask(self, request: Request) -> list[WorkerStatus]:
         return self._call(BACKEND, json.dumps(request.to_json()))
 
-    def _call(self, method: str, *args: object) -> list[Status]:
+    def _call(self, method: str, *args: object) -> list[WorkerStatus]:
         answers = self._core.model_executor.collective_rpc(method, None, args, None)
-        statuses = [Status.from_json(answer) for answer in answers]
+        statuses = [WorkerStatus.from_json(answer) for answer in answers]
         held = common([status.held for status in statuses]) if may_serve(statuses) else None
         if held or any(status.commit_s for status in statuses):
             self._core.set_weight_version(label(held) if held else UNKNOWN)
         return statuses
 
-    def _answer(self, statuses: list[Status], **fields: Any) -> Answer:
+    def _answer(self, statuses: list[WorkerStatus], **fields: Any) -> Answer:
         fields |= {"busy": self._is_busy, "stopped_s": self._stopped_s}
         fields["paused"] = self._core.is_scheduler_paused()
         return [dataclasses.replace(status, **fields).to_json() for status in statuses]
@@ -242,7 +242,7 @@ def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> Any:
     return original
 
 
-def _check(statuses: list[Status]) -> None:
+def _check(statuses: list[WorkerStatus]) -> None:
     errors = {status.error for status in statuses if status.error}
     if errors:
         raise RuntimeError(f"{BACKEND}: {'; '.join(sorted(errors))}")

@@ -9,8 +9,14 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from sparsesync.bindings.inference.requests import Request, Status
-from sparsesync.bindings.inference.server import Deadline, EngineError, HttpError, Routes, Server
+from sparsesync.bindings.inference.requests import Request, WorkerStatus
+from sparsesync.bindings.inference.server import (
+    Deadline,
+    EngineError,
+    HttpError,
+    HttpRoutes,
+    Server,
+)
 from sparsesync.bindings.vllm import BACKEND
 from sparsesync.control.errors import printable
 
@@ -20,14 +26,14 @@ _CONFIG = f'{{"backend": "{BACKEND}"}}'
 class _Vllm(Server):
     in_flight = ("keep", "wait", "abort")
 
-    def look(self, deadline: Deadline, wanted: Request | None, heard: str) -> list[Status]:
+    def look(self, deadline: Deadline, wanted: Request | None, heard: str) -> list[WorkerStatus]:
         return self.send(Request(), deadline)
 
-    def send(self, request: Request, deadline: Deadline) -> list[Status]:
+    def send(self, request: Request, deadline: Deadline) -> list[WorkerStatus]:
         answers = self._call(json.dumps(request.to_json()), deadline)
         if not (answers and isinstance(answers, list)):
             raise EngineError("the workers did not answer with their status")
-        return [Status.from_json(answer) for answer in answers]
+        return [WorkerStatus.from_json(answer) for answer in answers]
 
     @abstractmethod
     def _call(self, message: str, deadline: Deadline) -> object: ...
@@ -35,7 +41,7 @@ class _Vllm(Server):
 
 class VllmServer(_Vllm):
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        self._routes = Routes(url, headers)
+        self._routes = HttpRoutes(url, headers)
         self.name, self.is_local = self._routes.name, self._routes.is_local
 
     def _call(self, message: str, deadline: Deadline) -> object:

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from sparsesync.control.core.messages import NONE, Admitted, Announce, Offer, Progress, Standing
 from sparsesync.control.core.release import Release, next_number
-from sparsesync.control.core.tally import Entry, Tally
-from sparsesync.control.core.voter import Changes, Line
+from sparsesync.control.core.tally import TalliedUpdate, Tally
+from sparsesync.control.core.voter import CoordinatorConnection, Notifier
 from sparsesync.control.errors import Error, printable
 
 #: Calls of `publish()` that may be waiting for their turn, and still be remembered.
@@ -17,19 +17,19 @@ MAX_CLAIMS = 64
 
 
 class Announcer:
-    def __init__(self, offer: Offer, tally: Tally, min_changed: int, changed: Changes) -> None:
+    def __init__(self, offer: Offer, tally: Tally, min_changed: int, changed: Notifier) -> None:
         self.tally, self.release = tally, Release(min_changed)
         #: Why the coordinator will have no more of this run.
         self.dismissed: Error | None = None
         self._offer, self._changed = offer, changed
         self._unreachable: Error | None = None
-        self._line: Line | None = None
+        self._line: CoordinatorConnection | None = None
         self._reported = self.release.progress
         self._claims = deque([NONE], maxlen=MAX_CLAIMS)
         #: The newest version that any rank has let subscribers have.
         self._offered = NONE
 
-    def greeting(self, line: Line, address: str) -> tuple[Offer, Progress]:
+    def greeting(self, line: CoordinatorConnection, address: str) -> tuple[Offer, Progress]:
         """What a new connection must be told. From now on this rank speaks on `line`."""
         self._line = line
         offer = replace(self._offer, address=address, released=tuple(self.tally.releases))
@@ -75,7 +75,7 @@ class Announcer:
         """
         return [] if version <= self._offered else self.tally.laggards()
 
-    def begin(self, version: int) -> Entry:
+    def begin(self, version: int) -> TalliedUpdate:
         entry = self.tally.open(version)
         self.release.begin(version)
         self._report()

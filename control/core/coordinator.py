@@ -37,7 +37,7 @@ Sends = list[tuple[int, object]]
 
 
 @dataclass
-class _Group:
+class _JoinedRanks:
     join: Join
     ballots: Ballots
     peers: dict[int, int] = field(default_factory=dict)
@@ -53,9 +53,9 @@ class Coordinator:
         #: A trainer that never heard its epoch would otherwise come back as a new one.
         self._superseded: deque[str] = deque(maxlen=MAX_SUPERSEDED)
         #: By name, and by the run that it stores: a writer competes with nobody for its name.
-        self._groups: dict[tuple[str, str], _Group] = {}
+        self._groups: dict[tuple[str, str], _JoinedRanks] = {}
         self._publishers: dict[int, int] = {}
-        self._subscribers: dict[int, tuple[_Group, int]] = {}
+        self._subscribers: dict[int, tuple[_JoinedRanks, int]] = {}
 
     def receive(self, peer: int, message: object, *, may_publish: bool, now_ns: int) -> Sends:
         known = peer in self._publishers or peer in self._subscribers
@@ -109,7 +109,7 @@ class Coordinator:
             tuple(self._attendee(group) for group in self._groups.values() if self._counts(group)),
         )
 
-    def _attendee(self, group: _Group) -> Attendee:
+    def _attendee(self, group: _JoinedRanks) -> Attendee:
         standing = self._standing(group)
         lag = self._run.releases.after(standing.status.committed) if self._run else 0
         return Attendee(standing, Attendance(len(group.peers), group.join.ranks), lag)
@@ -164,7 +164,7 @@ class Coordinator:
                 sends += [(old, Refused("this rank has connected again")), *self.lose(old)]
         elif len(self._groups) >= MAX_SUBSCRIBERS:
             return [(peer, Refused(f"there are already {MAX_SUBSCRIBERS} subscribers"))]
-        group = self._groups.setdefault(key, _Group(join, Ballots(join.ranks)))
+        group = self._groups.setdefault(key, _JoinedRanks(join, Ballots(join.ranks)))
         group.peers[join.rank] = peer
         group.statuses.pop(join.rank, None)
         group.left.discard(join.rank)
@@ -174,7 +174,9 @@ class Coordinator:
             sends += [(peer, described), (peer, self._run.announce)]
         return sends
 
-    def _from_subscriber(self, group: _Group, rank: int, message: Status | Vote | Leave) -> Sends:
+    def _from_subscriber(
+        self, group: _JoinedRanks, rank: int, message: Status | Vote | Leave
+    ) -> Sends:
         if isinstance(message, Vote):
             return _outcomes(group, group.ballots.cast(rank, message))
         if isinstance(message, Leave):
@@ -183,11 +185,11 @@ class Coordinator:
         group.statuses[rank] = message
         return self._report(group)
 
-    def _counts(self, group: _Group) -> bool:
+    def _counts(self, group: _JoinedRanks) -> bool:
         """The writer of a replaced trainer says nothing about this run's store."""
         return group.join.stores in ("", self.announce().run)
 
-    def _report(self, group: _Group) -> Sends:
+    def _report(self, group: _JoinedRanks) -> Sends:
         if not self._counts(group):
             return []
         standing = self._standing(group)
@@ -200,7 +202,7 @@ class Coordinator:
         group.told = gist
         return [(peer, standing) for peer in self._publishers]
 
-    def _standing(self, group: _Group) -> Standing:
+    def _standing(self, group: _JoinedRanks) -> Standing:
         """An acknowledgement counts only for the run that it names, and only from every rank."""
         run, join = self.announce().run, group.join
         known = {rank: s for rank, s in sorted(group.statuses.items()) if s.run == run}
@@ -229,7 +231,7 @@ class Coordinator:
         return Standing(join.name, join.pool, status, left, bool(join.stores))
 
 
-def _outcomes(group: _Group, told: Told) -> Sends:
+def _outcomes(group: _JoinedRanks, told: Told) -> Sends:
     return [(group.peers[rank], outcome) for rank, outcome in told]
 
 

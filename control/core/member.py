@@ -15,7 +15,7 @@ from sparsesync.control.core.messages import (
     Run,
     Status,
 )
-from sparsesync.control.core.voter import Changes, Line, Voter
+from sparsesync.control.core.voter import CoordinatorConnection, Notifier, Voter
 from sparsesync.control.errors import Error, TransportError
 
 MAX_LEFT_RUNS = 1024
@@ -31,7 +31,7 @@ class Version:
 class Member:
     """Changes to `status` reach the coordinator, and wake waiters, at the next `tell()`."""
 
-    def __init__(self, join: Join, changed: Changes, grace_s: float) -> None:
+    def __init__(self, join: Join, changed: Notifier, grace_s: float) -> None:
         """`grace_s` is how long the outcome of a ballot may take once it is due."""
         self.join, self.changed = join, changed
         self.run: Run | None = None
@@ -56,7 +56,7 @@ class Member:
         self._left: dict[str, int] = {}
         #: The newest version that it has given up waiting for.
         self._forsaken: Version | None = None
-        self._line: Line | None = None
+        self._line: CoordinatorConnection | None = None
         self._told: Status | None = None
         self._voter = Voter(join.ranks, self, changed.until, grace_s)
         #: Decide with the group's other ranks.
@@ -79,7 +79,7 @@ class Member:
         if self._line:
             self._line.send(message)
 
-    def greeting(self, line: Line) -> list[object]:
+    def greeting(self, line: CoordinatorConnection) -> list[object]:
         """What a new connection must be told. From now on this rank speaks on `line`."""
         self._line, self._told = line, self.status
         return [self.join, self.status, *self._voter.greeting()]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from enum import Enum
 
 
-class State(Enum):
+class SubscriberState(Enum):
     IDLE = "idle"
     #: An attempt is under way. It outlives a `stage()` call that runs out of time.
     STAGING = "staging"
@@ -20,13 +20,13 @@ class State(Enum):
 
 
 TRANSITIONS = {
-    (State.IDLE, State.STAGING): "stage() starts an attempt",
-    (State.STAGING, State.STAGED): "every rank of the group has the version",
-    (State.STAGING, State.IDLE): "the attempt failed, or was stopped",
-    (State.STAGED, State.IDLE): "the update was discarded, or has gone stale",
-    (State.STAGED, State.WRITING): "commit()",
-    (State.IDLE, State.WRITING): "rollback()",
-    (State.WRITING, State.IDLE): "the write has ended, well or not",
+    (SubscriberState.IDLE, SubscriberState.STAGING): "stage() starts an attempt",
+    (SubscriberState.STAGING, SubscriberState.STAGED): "every rank of the group has the version",
+    (SubscriberState.STAGING, SubscriberState.IDLE): "the attempt failed, or was stopped",
+    (SubscriberState.STAGED, SubscriberState.IDLE): "the update was discarded, or has gone stale",
+    (SubscriberState.STAGED, SubscriberState.WRITING): "commit()",
+    (SubscriberState.IDLE, SubscriberState.WRITING): "rollback()",
+    (SubscriberState.WRITING, SubscriberState.IDLE): "the write has ended, well or not",
 }
 
 
@@ -42,6 +42,6 @@ class Retry(Enum):
     SUSPENDED = "the subscriber was suspended before the last check"
 
 
-def move(state: State, to: State) -> State:
+def move(state: SubscriberState, to: SubscriberState) -> SubscriberState:
     assert (state, to) in TRANSITIONS, f"a subscriber cannot go from {state.value} to {to.value}"
     return to

@@ -27,7 +27,7 @@ _LOST = "its connection was lost"
 
 
 @dataclass(eq=False)
-class Entry:
+class TalliedUpdate:
     """One update. It is kept current for as long as anybody holds it."""
 
     version: int
@@ -83,7 +83,7 @@ class Tally:
         #: A subscriber that refuses this run. A restarted coordinator may not know to fence it off.
         self.refused_by: str | None = None
         self._elements, self._dense_bytes = elements, dense_bytes
-        self._entries: WeakSet[Entry] = WeakSet()
+        self._entries: WeakSet[TalliedUpdate] = WeakSet()
         self._pools_seen: set[str] = set()
 
     @property
@@ -100,14 +100,14 @@ class Tally:
         statuses = {name: standing.status for name, standing in self.standings.items()}
         return [f"{name}: {s.reason}" for name, s in statuses.items() if s.reason and not s.linked]
 
-    def open(self, version: int) -> Entry:
+    def open(self, version: int) -> TalliedUpdate:
         expected = frozenset(name for name in self._linked if self._bound(name) != "free")
         pools = {name: self.standings[name].pool for name in self._linked}
-        entry = Entry(version, expected or self._store, frozenset(pools), pools)
+        entry = TalliedUpdate(version, expected or self._store, frozenset(pools), pools)
         self._entries.add(entry)
         return entry
 
-    def narrow(self, entry: Entry, pools: frozenset[str], now_s: float) -> Entry:
+    def narrow(self, entry: TalliedUpdate, pools: frozenset[str], now_s: float) -> TalliedUpdate:
         """The same update, as one that is owed to these pools alone, free-running or not."""
         expected = frozenset(name for name in entry.present if entry.pools[name] in pools)
         lost = expected.difference(self._linked, entry.committed)
@@ -129,7 +129,7 @@ class Tally:
             heading = f"no subscriber has joined a pool {unknown[0]!r}, and no profile has it"
             raise UsageError(listing(f"{heading}; the pools are", sorted(known)))
 
-    def voters(self, entry: Entry) -> list[str]:
+    def voters(self, entry: TalliedUpdate) -> list[str]:
         """Those that are connected, and count towards a quorum."""
         only, standings = entry.only, self.standings
         return [name for name in self.connected if only is None or standings[name].pool in only]
@@ -222,7 +222,7 @@ class Tally:
         for standing in list(self.standings.values()):
             self.hear(replace(standing, status=Status(), left=False), now_s)
 
-    def judge(self, entry: Entry, until: str, quorum: int | None, now_s: float) -> Verdict:
+    def judge(self, entry: TalliedUpdate, until: str, quorum: int | None, now_s: float) -> Verdict:
         """`until` is "staged", "committed" or "stored"."""
         done, expected = _done(entry, until), self._expected(entry, until)
         if quorum is None:
@@ -242,7 +242,7 @@ class Tally:
         later = [since_s for since_s, _ in entry.failures.values() if since_s > now_s]
         return Verdict(False, lost, min(later, default=None))
 
-    def report(self, entry: Entry, now_s: float, late: str | None = None) -> Report:
+    def report(self, entry: TalliedUpdate, now_s: float, late: str | None = None) -> Report:
         """With `late`, which is an `until`, those that are not there yet count as failed."""
         failed = entry.failed(now_s)
         pending = sorted(self._expected(entry, late).difference(entry.committed, failed))
@@ -277,12 +277,12 @@ class Tally:
             store_error=store_error,
         )
 
-    def _counted(self, entry: Entry, names: Collection[str]) -> set[str]:
+    def _counted(self, entry: TalliedUpdate, names: Collection[str]) -> set[str]:
         """Those of them that count towards a quorum."""
         only = entry.only
         return {name for name in names if only is None or entry.pools[name] in only} - self._store
 
-    def _expected(self, entry: Entry, until: str | None) -> frozenset[str]:
+    def _expected(self, entry: TalliedUpdate, until: str | None) -> frozenset[str]:
         return self._store if until == "stored" else entry.expected
 
     def _store_error(self) -> str:
@@ -292,7 +292,7 @@ class Tally:
         return printable(standing.status.reason) if standing else "its writer is not connected"
 
 
-def _done(entry: Entry, until: str) -> Collection[str]:
+def _done(entry: TalliedUpdate, until: str) -> Collection[str]:
     return entry.staged if until == "staged" else entry.committed
 
 

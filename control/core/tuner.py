@@ -80,7 +80,7 @@ class _Flow:
 
 
 @dataclass
-class _Pull:
+class _PullTimes:
     """What one pull has moved, and how long each stage was busy."""
 
     heavy: _Flow = field(default_factory=_Flow)
@@ -97,7 +97,7 @@ class Tuner:
     def __init__(self, round_trip_s: float = 0.0) -> None:
         self.round_trip_s = round_trip_s
         self.why = "compact: the link and the kernels have not been measured"
-        self._pull, self._pool, self._fixed = _Pull(), Pool(), "auto"
+        self._pull, self._pool, self._fixed = _PullTimes(), Pool(), "auto"
         self._heavy_rate: float | None = None
         self._light = _Flow()
         self._since_heavy, self._gap = 0, FIRST_GAP
@@ -109,7 +109,7 @@ class Tuner:
     def begin(self, pool: Pool, default: str) -> None:
         """Learn from the last pull, and start the next."""
         self._learn(self._pull)
-        self._pull, self._pool, self._fixed = _Pull(), pool, pool.encoding or default
+        self._pull, self._pool, self._fixed = _PullTimes(), pool, pool.encoding or default
         if self._fixed == "auto" and self._choose(self._proven_rate)[0] == "plain":
             self._gap = FIRST_GAP
         elif self._fixed == "auto" and self._is_probe_due():
@@ -185,7 +185,7 @@ class Tuner:
     def _enough_bytes(self) -> float:
         return min(PROBE_BYTES, self._plain_bytes / 4) if self._plain_bytes else PROBE_BYTES
 
-    def _is_proven(self, pull: _Pull) -> bool:
+    def _is_proven(self, pull: _PullTimes) -> bool:
         return pull.heavy.nbytes >= self._enough_bytes and pull.heavy.rate is not None
 
     @property
@@ -205,7 +205,7 @@ class Tuner:
             return self._since_heavy >= LAST_GAP
         return self._heavy_rate is None or self._since_heavy >= self._gap
 
-    def _learn(self, pull: _Pull) -> None:
+    def _learn(self, pull: _PullTimes) -> None:
         self._since_heavy += 1
         if self._is_proven(pull):
             self._heavy_rate, self._light, self._since_heavy = pull.heavy.rate, _Flow(), 0

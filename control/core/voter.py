@@ -13,7 +13,7 @@ Until = Callable[[Callable[[], object], float | None], Awaitable[bool]]
 MAX_OBJECTION_LENGTH = 4000
 
 
-class Changes(Protocol):
+class Notifier(Protocol):
     """Wakes whoever waits for a condition on a rank's state."""
 
     def notify(self) -> None: ...
@@ -22,7 +22,7 @@ class Changes(Protocol):
         """Wait until `condition` holds, and say whether it did so in time."""
 
 
-class Line(Protocol):
+class CoordinatorConnection(Protocol):
     """The connection to the coordinator."""
 
     @property
@@ -35,7 +35,9 @@ class Voter:
     """No I/O. One vote is open at a time, and it is never sent twice: an outcome that was lost
     with its connection stays unknown, since the ballot may have passed."""
 
-    def __init__(self, ranks: int, line: Line, until: Until, grace_s: float) -> None:
+    def __init__(
+        self, ranks: int, line: CoordinatorConnection, until: Until, grace_s: float
+    ) -> None:
         self._ranks, self._line, self._until, self._grace_s = ranks, line, until, grace_s
         self._next = 0
         self._open: Vote | None = None

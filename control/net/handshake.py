@@ -78,13 +78,13 @@ class Peer(NamedTuple):
     silence_s: float
 
 
-class _Line(Protocol):
+class _Exchange(Protocol):
     def send(self, message: object) -> None: ...
 
     async def receive(self) -> object: ...
 
 
-async def as_client(line: _Line, keys: Keys | None, binding: bytes, silence_s: float) -> Peer:
+async def as_client(line: _Exchange, keys: Keys | None, binding: bytes, silence_s: float) -> Peer:
     hello = Hello(secrets.token_bytes(NONCE_BYTES), keys is not None, silence_s, PROTOCOL)
     line.send(hello)
     challenge = await _expect(line, Challenge)
@@ -104,7 +104,7 @@ async def as_client(line: _Line, keys: Keys | None, binding: bytes, silence_s: f
     return Peer(True, challenge.silence_s)
 
 
-async def as_server(line: _Line, keys: Keys | None, binding: bytes, silence_s: float) -> Peer:
+async def as_server(line: _Exchange, keys: Keys | None, binding: bytes, silence_s: float) -> Peer:
     hello = await _expect(line, Hello)
     if hello.protocol != PROTOCOL:
         reason = _other_protocol(client=hello.protocol, server=PROTOCOL)
@@ -142,7 +142,7 @@ def _other_protocol(*, client: int, server: int) -> str:
     )
 
 
-async def _expect(line: _Line, kind: type[T]) -> T:
+async def _expect(line: _Exchange, kind: type[T]) -> T:
     answer = await line.receive()
     if isinstance(answer, Refused):
         raise AccessError(f"it refused: {printable(answer.reason, 200)}")

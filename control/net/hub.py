@@ -106,7 +106,7 @@ class _Pipe:
             await asyncio.gather(self.server, return_exceptions=True)
 
 
-class Client(Protocol):
+class SessionClient(Protocol):
     def greeting(self, connection: Connection) -> Iterable[object]:
         """What a new connection must be told."""
 
@@ -120,7 +120,7 @@ class Client(Protocol):
 class Session:
     """Keeps a client connected to the coordinator, whichever of them started first."""
 
-    def __init__(self, dial: Callable[[], Awaitable[Connection]], client: Client) -> None:
+    def __init__(self, dial: Callable[[], Awaitable[Connection]], client: SessionClient) -> None:
         self._dial, self._client = dial, client
         self._connection: Connection | None = None
 

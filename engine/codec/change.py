@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from sparsesync.engine.layout.plan import rows_of
 from sparsesync.engine.memory.region import Region, packed
 from sparsesync.kernels.format import Digests, Form, Sums, aligned
 from sparsesync.kernels.interface import Changes, Kernels, OutOfMemory
-from sparsesync.kernels.views import Ints, Table, Views, flat, starts_of
+from sparsesync.kernels.views import Ints, Mask, Table, Views, flat, starts_of
 
 
 def staged_sizes(records: Table, width: int) -> Ints:
@@ -23,7 +22,7 @@ def staged_sizes(records: Table, width: int) -> Ints:
 
 
 @dataclass(eq=False)
-class _Change:
+class _ChangeBase:
     region: Region
     segments: Ints
     #: The segments' digests before it is written, and after. A trade of values swaps them too.
@@ -32,7 +31,7 @@ class _Change:
 
 
 @dataclass(eq=False)
-class Sparse(_Change):
+class Sparse(_ChangeBase):
     changes: Changes
     shift: Sums
 
@@ -47,7 +46,7 @@ class Sparse(_Change):
 
 
 @dataclass(eq=False)
-class Dense(_Change):
+class Dense(_ChangeBase):
     values: Views
     memory: torch.Tensor
 
@@ -131,7 +130,7 @@ class Decoded:
     sparse: Sparse | None
     dense: Dense | None  # still in the buffer that it arrived in
     found: Digests  # of the live segments
-    good: npt.NDArray[np.bool_]  # these are in `sparse` or `dense`, or have no changes
+    good: Mask  # these are in `sparse` or `dense`, or have no changes
 
     @property
     def changes(self) -> list[Change]:
@@ -144,7 +143,7 @@ def decode(
     segments: Ints,
     records: Table,
     data: torch.Tensor,
-    wanted: npt.NDArray[np.bool_] | bool = True,
+    wanted: Mask | bool = True,
 ) -> Decoded:
     """Decode records that passed `check_records`, and prove each one's base and result."""
     unpacked = kernels.unpack(region.views[rows_of(segments)], records, data)
@@ -153,7 +152,7 @@ def decode(
     good &= whole | (unpacked.base == records["base"])
     sparse = dense = None
 
-    def place(rows: slice | npt.NDArray[np.bool_]) -> tuple[Region, Ints, Digests, Digests]:
+    def place(rows: slice | Mask) -> tuple[Region, Ints, Digests, Digests]:
         return region, segments[rows], unpacked.base[rows], unpacked.result[rows]
 
     rows = good & (records["count"] > 0)

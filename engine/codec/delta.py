@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from sparsesync.control.errors import FormatError, MismatchError, UsageError, listing
@@ -30,9 +29,7 @@ from sparsesync.kernels.format import (
     plain_size,
 )
 from sparsesync.kernels.interface import UNLISTED, Changes, Kernels
-from sparsesync.kernels.views import Ints, Table, Views, flat, numbered, starts_of
-
-Mask = npt.NDArray[np.bool_]
+from sparsesync.kernels.views import Ints, Mask, Table, Views, flat, numbered, starts_of
 
 _ADVICE = "free some, or move the tensors to the host"
 

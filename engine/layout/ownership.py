@@ -11,7 +11,7 @@ import numpy as np
 from sparsesync.control.errors import MismatchError, listing
 from sparsesync.engine.layout.boxes import Boxes, Catalog, stream_order
 from sparsesync.kernels.format import Digests, mix
-from sparsesync.kernels.views import Ints, starts_of
+from sparsesync.kernels.views import Ints, Mask, starts_of
 
 #: A replicated box is split among its holders only into parts of at least this many elements.
 MIN_SHARE = 1 << 16
@@ -44,7 +44,7 @@ def fingerprint(description: bytes, rank: int) -> bytes:
 
 
 @dataclass(frozen=True, eq=False)
-class Share:
+class OwnedBoxes:
     """One rank's part."""
 
     #: In the order in which the snapshot holds them.
@@ -55,7 +55,7 @@ class Share:
     replicas: list[Ints]
 
 
-def divide(declarations: Sequence[Declaration]) -> tuple[Catalog, list[Share]]:
+def divide(declarations: Sequence[Declaration]) -> tuple[Catalog, list[OwnedBoxes]]:
     held = [Boxes.from_bytes(d.boxes, d.catalog) for d in declarations]
     catalog, renumbered = _merge([d.catalog for d in declarations], held)
     held = [boxes.widened(catalog.width) for boxes in held]
@@ -98,7 +98,7 @@ def divide(declarations: Sequence[Declaration]) -> tuple[Catalog, list[Share]]:
         replicas = [row[shared[circles[shared] == c]] for c in np.unique(circles[shared])]
         mine = mine[parts[mine].volumes > 0]
         mine = mine[stream_order(group[mine], parts[mine].volumes)]
-        shares.append(Share(parts[mine], row[mine], replicas))
+        shares.append(OwnedBoxes(parts[mine], row[mine], replicas))
     return catalog, shares
 
 
@@ -134,7 +134,7 @@ def _merge(catalogs: list[Catalog], held: list[Boxes]) -> tuple[Catalog, list[In
     return Catalog(tuple(index), shapes, dtypes, tuple(primaries.tolist())), renumbered
 
 
-def _firsts(values: Ints | Digests) -> np.typing.NDArray[np.bool_]:
+def _firsts(values: Ints | Digests) -> Mask:
     firsts = np.ones(len(values), bool)
     firsts[1:] = values[1:] != values[:-1]
     return firsts

@@ -24,7 +24,6 @@ from sparsesync.engine.memory.weights import Shard, Weights
 from sparsesync.kernels.format import dtype_name
 from sparsesync.kernels.views import MAX_DIMS, Ints, numbered, padded
 
-Index = tuple[int, ...]
 _KIND = attrgetter("device", "dtype", "layout", "is_nested", "is_quantized")
 
 
@@ -34,9 +33,9 @@ class Inventory:
 
     names: list[str]
     tensors: list[torch.Tensor]
-    shapes: list[Index]
-    offsets: list[Index]
-    box_shapes: list[Index]
+    shapes: list[tuple[int, ...]]
+    offsets: list[tuple[int, ...]]
+    box_shapes: list[tuple[int, ...]]
     dtypes: list[torch.dtype]
     devices: list[torch.device]
     computed: dict[int, Callable[[], torch.Tensor]] = field(default_factory=dict)
@@ -107,7 +106,7 @@ class Inventory:
         spellings = tuple(map(spelled.__getitem__, dtypes))
         return Catalog(tuple(names), tuple(shapes), spellings, tuple(primaries)), tensor
 
-    def table(self, column: list[Index], fill: int, pair: int, width: int) -> Ints:
+    def table(self, column: list[tuple[int, ...]], fill: int, pair: int, width: int) -> Ints:
         """A column of indices as kernels see it: a complex shard's row ends with `pair`."""
         if self.is_complex:
             rows = zip(column, self.dtypes, strict=True)

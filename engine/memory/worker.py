@@ -78,7 +78,7 @@ class CallerStreams:
                 stream.synchronize()
 
 
-class Worker:
+class KernelWorker:
     def __init__(self, name: str, threads: int | None = None) -> None:
         self.backends = KernelsByDevice()
         self.backends.threads = threads or torch.get_num_threads()

@@ -14,7 +14,7 @@ from sparsesync.control.net.peering import PeerAccess
 from sparsesync.control.net.sockets import parse_address
 from sparsesync.engine.peers.serving import PeerServer
 from sparsesync.engine.peers.source import Peers, SharingSource
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.settings import MIB
 from sparsesync.engine.subscribe.failover import NetworkNews
 from sparsesync.engine.subscribe.gate import Gate
@@ -40,12 +40,12 @@ class SharingNews(NetworkNews):
         super().__init__(member, gate, network, sources, group_names)
         self._listen, self._access = listen, PeerAccess.to_serve(network.access)
         #: Both exist once it has started.
-        self._port: Port | None = None
+        self._port: ControlPort | None = None
         self._server: PeerServer | None = None
 
     async def start(self, device: torch.device) -> None:
         serving = replace(self._network, access=self._access)
-        self._port = port = await Port.open(self._listen, serving)
+        self._port = port = await ControlPort.open(self._listen, serving)
         # Transports of its own: UCX pairs two workers' lanes by count, which suits one direction.
         port.transports.update(await self._network.transports(device, port.listener.port))
         self._server = PeerServer(self._gate, port)

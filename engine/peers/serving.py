@@ -20,7 +20,7 @@ from sparsesync.control.tasks import Together
 from sparsesync.engine.memory.buffers import SendPool
 from sparsesync.engine.memory.region import slices
 from sparsesync.engine.peers.source import WAIT_S, SharingSource
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.pull import checked_segments
 from sparsesync.engine.publish.sender import Precedence, Sender
 from sparsesync.engine.publish.server import accept_lanes
@@ -53,7 +53,7 @@ class _Asked:
 
 
 class PeerServer:
-    def __init__(self, gate: Gate, port: Port) -> None:
+    def __init__(self, gate: Gate, port: ControlPort) -> None:
         #: Those of the run that is followed, by the fingerprints of their links.
         self.sources: dict[bytes, SharingSource] = {}
         self._gate, self._port = gate, port

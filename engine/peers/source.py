@@ -24,7 +24,7 @@ from sparsesync.control.core.messages import (
 )
 from sparsesync.control.errors import AccessError, FormatError, TransportError, printable
 from sparsesync.control.tasks import Signal, stop
-from sparsesync.engine.codec.delta import Mask, advance
+from sparsesync.engine.codec.delta import advance
 from sparsesync.engine.memory.region import slices
 from sparsesync.engine.subscribe.gate import Gate
 from sparsesync.engine.subscribe.link import Link
@@ -38,7 +38,7 @@ from sparsesync.engine.subscribe.retracing import (
 )
 from sparsesync.engine.subscribe.tracks import Track
 from sparsesync.kernels.format import RECORD, Digests, Form, aligned
-from sparsesync.kernels.views import Ints, Table, Views, flat, starts_of
+from sparsesync.kernels.views import Ints, Mask, Table, Views, flat, starts_of
 
 logger = logging.getLogger("sparsesync")
 

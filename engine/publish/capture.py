@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import torch
 
-from sparsesync.engine.layout.ownership import Declaration, Share
+from sparsesync.engine.layout.ownership import Declaration, OwnedBoxes
 from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.region import Region
 from sparsesync.engine.memory.weights import Weights
-from sparsesync.engine.memory.worker import CallerStreams, Worker, advising
+from sparsesync.engine.memory.worker import CallerStreams, KernelWorker, advising
 from sparsesync.engine.publish import turns
-from sparsesync.engine.publish.history import History, Step
+from sparsesync.engine.publish.history import History, HistoryStep
 from sparsesync.engine.publish.replicas import Replicas
 from sparsesync.engine.publish.snapshot import Baseline, Snapshot
 from sparsesync.engine.publish.snapshot_free import Journal, Stepper
@@ -30,7 +30,7 @@ class Capturer:
         self._blank = turns.Blank(weights) if weights.takes_turns else None
         self._taker: turns.TurnTaker | None = None
         self.live = Live(self._blank or weights, writable=False, may_offload=stepper is None)
-        self.worker = Worker("capture")
+        self.worker = KernelWorker("capture")
         self._stepper = stepper
         self._journal = Journal(self.live, stepper.parameters()) if stepper else None
 
@@ -46,7 +46,7 @@ class Capturer:
     async def start(
         self,
         caller: CallerStreams,
-        share: Share,
+        share: OwnedBoxes,
         bucket_bytes: int,
         history_bytes: int | None,
         pinned: bool,
@@ -76,7 +76,7 @@ class Capturer:
             self._stepper.attach(journal)
 
     async def capture(
-        self, step: Step, caller: CallerStreams, advanced: Callable[[], None]
+        self, step: HistoryStep, caller: CallerStreams, advanced: Callable[[], None]
     ) -> tuple[int, dict[str, int]]:
         """Returns the changed elements, and the digests of replicas."""
         loop, backends = asyncio.get_running_loop(), self.worker.backends

@@ -15,16 +15,16 @@ from sparsesync.engine import settings, trace
 from sparsesync.engine.codec.delta import body_bounds
 from sparsesync.engine.memory.region import packed
 from sparsesync.engine.memory.worker import KernelsByDevice
-from sparsesync.engine.publish.history import History, Step
-from sparsesync.engine.publish.past import Leg
-from sparsesync.engine.publish.rewind import Part
+from sparsesync.engine.publish.history import History, HistoryStep
+from sparsesync.engine.publish.past import StoredSegments
+from sparsesync.engine.publish.rewind import StreamPart
 from sparsesync.engine.publish.snapshot import Gone
 from sparsesync.kernels.format import ALIGNMENT, RECORD, Digests, Form, aligned
 from sparsesync.kernels.interface import UNLISTED, Changes, OutOfMemory
 from sparsesync.kernels.views import Ints, Table, Views
 
 
-class _Slot(Enum):
+class _RewindTarget(Enum):
     """What a copy is rewound to."""
 
     TARGET = auto()
@@ -36,9 +36,9 @@ class Encoder:
 
     def __init__(self, history: History, backends: KernelsByDevice, bucket_bytes: int) -> None:
         self._history, self._backends, self._bucket_bytes = history, backends, bucket_bytes
-        self._scratch: dict[tuple[torch.device, _Slot], torch.Tensor] = {}
+        self._scratch: dict[tuple[torch.device, _RewindTarget], torch.Tensor] = {}
 
-    def room(self, part: Part, base: int) -> int:
+    def room(self, part: StreamPart, base: int) -> int:
         """The bytes that `pack` should be given."""
         if base == NONE:
             return self._bucket_bytes
@@ -48,11 +48,11 @@ class Encoder:
         most = settings.pack_bytes(region.device, self._bucket_bytes)
         return min(most, max(whole, self._bucket_bytes))
 
-    def fitting(self, part: Part) -> list[tuple[slice, Part]]:
+    def fitting(self, part: StreamPart) -> list[tuple[slice, StreamPart]]:
         """Cut into parts that one call can pack in the dense form."""
         return part.cut(part.count_in(self._bucket_bytes))
 
-    def find(self, part: Part, target: int, digests: Digests, *, search: bool) -> Ints:
+    def find(self, part: StreamPart, target: int, digests: Digests, *, search: bool) -> Ints:
         """For each segment, the last tick up to `target` at which it had a digest, or NONE.
 
         Each has a column of `digests`. Only the target is tried, unless `search` is set.
@@ -66,7 +66,7 @@ class Encoder:
         found = [self.find(part[rows], target, digests[:, rows], search=search) for rows in halves]
         return np.concatenate(found)
 
-    def _find(self, part: Part, target: int, digests: Digests, search: bool) -> Ints:
+    def _find(self, part: StreamPart, target: int, digests: Digests, search: bool) -> Ints:
         found = np.full(len(part), NONE)
         kernels = self._backends[part.rewinder.device]
         with self._reading(part):
@@ -76,7 +76,7 @@ class Encoder:
                 ticks[(kernels.digest(views) == digests[:, rows]).any(axis=0)] = target
                 if not search or (ticks != NONE).all():
                     continue
-                views = self._copy(piece, views, _Slot.BASE)
+                views = self._copy(piece, views, _RewindTarget.BASE)
                 for step in reversed(piece.touching([s for s in steps if s.tick <= target])):
                     lost = piece.undo(kernels, [step], views)
                     equal = (kernels.digest(views) == digests[:, rows]).any(axis=0)
@@ -85,7 +85,9 @@ class Encoder:
                         break
         return found
 
-    def pack(self, part: Part, base: int, target: int, form: Form, out: torch.Tensor) -> Table:
+    def pack(
+        self, part: StreamPart, base: int, target: int, form: Form, out: torch.Tensor
+    ) -> Table:
         """Pack as many of the segments as fit, from the tick `base` (or NONE, for dense)."""
         while True:
             try:
@@ -95,7 +97,7 @@ class Encoder:
                     raise
             part = part[: len(part) // 2]
 
-    def first_digests(self, part: Part) -> Digests | None:
+    def first_digests(self, part: StreamPart) -> Digests | None:
         """Of the segments at tick 0, or None if the history no longer reaches that."""
         try:
             _memory, views = self._first(part)
@@ -105,8 +107,8 @@ class Encoder:
 
     def pack_from_earlier_run(
         self,
-        part: Part,
-        legs: list[Leg],
+        part: StreamPart,
+        legs: list[StoredSegments],
         claims: Digests,
         target: int,
         form: Form,
@@ -134,7 +136,7 @@ class Encoder:
         except (Gone, OutOfMemory):
             return self.pack(part, NONE, target, form, out)
 
-    def _first(self, part: Part) -> tuple[torch.Tensor, Views]:
+    def _first(self, part: StreamPart) -> tuple[torch.Tensor, Views]:
         """A contiguous copy of the segments at tick 0, and the memory that it lies in."""
         kernels = self._backends[part.rewinder.device]
         with self._reading(part):
@@ -144,7 +146,9 @@ class Encoder:
                 kernels.copy(self._at(piece, 0, self._history.steps), copy[rows])
         return memory, copy
 
-    def _pack(self, part: Part, base: int, target: int, form: Form, out: torch.Tensor) -> Table:
+    def _pack(
+        self, part: StreamPart, base: int, target: int, form: Form, out: torch.Tensor
+    ) -> Table:
         kernels = self._backends[part.rewinder.device]
         tables: list[Table] = []
         with self._reading(part):
@@ -161,7 +165,7 @@ class Encoder:
         return tables[0] if len(tables) == 1 else np.concatenate(tables, dtype=RECORD)
 
     def _changes(
-        self, part: Part, base: int, target: int, room: int
+        self, part: StreamPart, base: int, target: int, room: int
     ) -> Iterator[tuple[Views, Changes]]:
         """The segments at `target` with what they were at `base`, a run of them at a time."""
         device, steps = part.rewinder.device, self._history.steps
@@ -181,11 +185,13 @@ class Encoder:
             else:
                 yield new, Changes.none(len(new), device, 0 if is_known else UNLISTED)
 
-    def _copiable(self, part: Part) -> int:
+    def _copiable(self, part: StreamPart) -> int:
         """How many of the segments to copy at a time."""
         return part.count_in(settings.scratch_bytes(part.rewinder.device, self._bucket_bytes))
 
-    def _later(self, part: Part, target: int, steps: Sequence[Step]) -> list[Step]:
+    def _later(
+        self, part: StreamPart, target: int, steps: Sequence[HistoryStep]
+    ) -> list[HistoryStep]:
         """The steps that have changed the baseline since `target`."""
         if max(part.ticks) == target:
             return []
@@ -194,16 +200,16 @@ class Encoder:
             raise Gone
         return part.touching(later)
 
-    def _at(self, part: Part, target: int, steps: Sequence[Step]) -> Views:
+    def _at(self, part: StreamPart, target: int, steps: Sequence[HistoryStep]) -> Views:
         if not (later := self._later(part, target, steps)):
             return part.views
-        views = self._copy(part, part.views, _Slot.TARGET)
+        views = self._copy(part, part.views, _RewindTarget.TARGET)
         if part.undo(self._backends[part.rewinder.device], later, views).any():
             raise Gone
         return views
 
     @contextlib.contextmanager
-    def _reading(self, part: Part) -> Iterator[None]:
+    def _reading(self, part: StreamPart) -> Iterator[None]:
         baseline, kernels = part.rewinder.baseline, self._backends[part.rewinder.device]
         try:
             with baseline.reading(kernels, part.batches, part.sources), trace.span("pack"):
@@ -213,7 +219,7 @@ class Encoder:
                 if memory.nbytes > self._bucket_bytes:
                     del self._scratch[key]
 
-    def _copy(self, part: Part, views: Views, slot: _Slot) -> Views:
+    def _copy(self, part: StreamPart, views: Views, slot: _RewindTarget) -> Views:
         """It lasts until the slot's next copy."""
         key, kernels = (part.rewinder.device, slot), self._backends[part.rewinder.device]
         if key not in self._scratch or self._scratch[key].nbytes < views.nbytes:

@@ -29,7 +29,7 @@ import torch
 
 from sparsesync.control.core.messages import NONE
 from sparsesync.engine import settings, trace
-from sparsesync.engine.layout.ownership import Share
+from sparsesync.engine.layout.ownership import OwnedBoxes
 from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.region import Region
 from sparsesync.engine.memory.worker import KernelsByDevice
@@ -41,7 +41,7 @@ MAX_STEPS = 64
 
 
 @dataclass(eq=False)
-class Step:
+class HistoryStep:
     tick: int
     #: NONE for an optimizer step between versions.
     version: int
@@ -55,7 +55,7 @@ class History:
     def __init__(
         self,
         live: Live,
-        share: Share,
+        share: OwnedBoxes,
         make_baseline: Callable[[Region, int], Baseline],
         bucket_bytes: int,
         history_bytes: int | None,
@@ -64,7 +64,7 @@ class History:
         #: By group, each with the row of its first box.
         self.baselines: dict[int, tuple[Baseline, int]] = {}
         #: Oldest first. Replaced whole, so that other threads can read it.
-        self.steps: tuple[Step, ...] = ()
+        self.steps: tuple[HistoryStep, ...] = ()
         #: The tick and version just before the oldest step.
         self.floor = (0, NONE)
         self.newest = NONE
@@ -82,14 +82,16 @@ class History:
         # Even with no history, the newest step may use a few buckets, so that it travels sparse.
         self._step_cap_bytes = max(self._cap_bytes, settings.DEPTH * bucket_bytes)
 
-    def begin(self, version: int) -> Step:
-        step = Step(self.steps[-1].tick + 1 if self.steps else 1, version)
+    def begin(self, version: int) -> HistoryStep:
+        step = HistoryStep(self.steps[-1].tick + 1 if self.steps else 1, version)
         self.steps += (step,)
         self.newest = max(self.newest, version)
         self._evict()
         return step
 
-    def capture(self, step: Step, backends: KernelsByDevice, advanced: Callable[[], object]) -> int:
+    def capture(
+        self, step: HistoryStep, backends: KernelsByDevice, advanced: Callable[[], object]
+    ) -> int:
         """Bring the baselines up to the live weights, and call `advanced` after each batch.
 
         Returns how many elements have changed since the last capture.
@@ -107,14 +109,20 @@ class History:
         return changed
 
     def advance(
-        self, step: Step, baseline: Baseline, index: int, batch: slice, new: Views, kernels: Kernels
+        self,
+        step: HistoryStep,
+        baseline: Baseline,
+        index: int,
+        batch: slice,
+        new: Views,
+        kernels: Kernels,
     ) -> Changes:
         """Take one batch's new values, and log what they replace."""
         return self._advance(step, baseline, index, [(batch, new)], kernels)
 
     def _advance(
         self,
-        step: Step,
+        step: HistoryStep,
         baseline: Baseline,
         index: int,
         pieces: Iterable[tuple[slice, Views]],
@@ -136,7 +144,7 @@ class History:
 
     def _compare(
         self,
-        step: Step,
+        step: HistoryStep,
         baseline: Baseline,
         rows: slice,
         new: Views,
@@ -156,7 +164,7 @@ class History:
         self._compare(step, baseline, slice(rows.start, middle), new[:half], kernels, logs)
         self._compare(step, baseline, slice(middle, rows.stop), new[half:], kernels, logs)
 
-    def _record(self, step: Step, baseline: Baseline, batch: int, log: Changes) -> None:
+    def _record(self, step: HistoryStep, baseline: Baseline, batch: int, log: Changes) -> None:
         """Call this with the batch's lock held."""
         changed = int(log.counts.sum())
         if changed or log.starts.min() == UNLISTED:

@@ -21,9 +21,9 @@ import numpy as np
 
 from sparsesync.engine.layout.boxes import Boxes
 from sparsesync.engine.layout.plan import Stream, ranges
-from sparsesync.engine.memory.worker import Worker
+from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.publish.history import History
-from sparsesync.engine.publish.rewind import Part, Rewinder
+from sparsesync.engine.publish.rewind import Rewinder, StreamPart
 from sparsesync.engine.settings import TEMPORARY_BYTES
 from sparsesync.kernels.format import Digests
 from sparsesync.kernels.interface import Kernels
@@ -38,16 +38,16 @@ class Past(Protocol):
         """The boxes in each of the streams in which a run is stored; none if it is not."""
 
     async def route(
-        self, run: str, version: int, stream: int, part: Part, digests: Digests
+        self, run: str, version: int, stream: int, part: StreamPart, digests: Digests
     ) -> Replay | None:
         """The way from these digests to that version or the last before it, if it is short."""
 
 
 @dataclass(frozen=True, eq=False)
-class Leg:
+class StoredSegments:
     """The segments of one stored stream that some of a part's spans fall in."""
 
-    stored: Part
+    stored: StreamPart
     replay: Replay
     spans: Ints
     #: For each of those spans, where its box would start in a contiguous copy, in elements.
@@ -68,14 +68,14 @@ class EarlierRuns:
         self,
         past: Past,
         history: History,
-        worker: Worker,
-        first_digests: Callable[[Part], Digests | None],
+        worker: KernelWorker,
+        first_digests: Callable[[StreamPart], Digests | None],
     ) -> None:
         self._past, self._history, self._worker = past, history, worker
         self._first_digests = first_digests
         self._places: dict[str, _Places] = {}
 
-    async def legs(self, run: str, version: int, part: Part) -> list[Leg] | None:
+    async def legs(self, run: str, version: int, part: StreamPart) -> list[StoredSegments] | None:
         """How to rebuild a part as it was at that version, if the store can tell."""
         if run not in self._places:
             if not (streams := await self._past.streams(run)):
@@ -90,7 +90,9 @@ class EarlierRuns:
             spans = np.flatnonzero(places.stream[boxes] == stream)
             start = places.start[boxes[spans]]
             first, last = (start + low[spans]) // length, (start + high[spans]) // length
-            stored = Part(places.rewinders[stream], np.unique(ranges(first, last - first + 1)[1]))
+            stored = StreamPart(
+                places.rewinders[stream], np.unique(ranges(first, last - first + 1)[1])
+            )
             if len(stored) * length * part.rewinder.dtype.itemsize > TEMPORARY_BYTES:
                 return None
             digests = await self._worker.run(functools.partial(self._first_digests, stored))
@@ -100,7 +102,7 @@ class EarlierRuns:
                 return None
             # A span's segments are consecutive in the copy too, so all of it moves with the first.
             origins = start + (np.searchsorted(stored.segments, first) - first) * length
-            legs.append(Leg(stored, replay, spans, origins))
+            legs.append(StoredSegments(stored, replay, spans, origins))
         return legs
 
 

@@ -13,7 +13,7 @@ from sparsesync.engine.transport.interface import Transport
 from sparsesync.engine.transport.network import Attach, Network, attach
 
 
-class Port:
+class ControlPort:
     def __init__(self, network: Network, listener: Listener, is_relay: bool) -> None:
         self.network, self.listener, self._is_relay = network, listener, is_relay
         self.transports: dict[str, Transport] = {}
@@ -21,7 +21,7 @@ class Port:
         self.handler: Callable[[Channel, object], Awaitable[None]] | None = None
 
     @classmethod
-    async def open(cls, address: str, network: Network, *, is_relay: bool = False) -> Port:
+    async def open(cls, address: str, network: Network, *, is_relay: bool = False) -> ControlPort:
         async def dispatch(channel: Channel) -> None:
             await port._dispatch(channel)
 

@@ -30,11 +30,11 @@ from sparsesync.control.core.messages import NONE, Ending, Open, Pull, Want
 from sparsesync.control.errors import FormatError, printable
 from sparsesync.control.tasks import Signal, Together
 from sparsesync.engine.memory.buffers import SendPool
-from sparsesync.engine.memory.worker import Worker
+from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.publish.encoder import Encoder
 from sparsesync.engine.publish.history import History
-from sparsesync.engine.publish.past import EarlierRuns, Leg
-from sparsesync.engine.publish.rewind import Part, Rewinder
+from sparsesync.engine.publish.past import EarlierRuns, StoredSegments
+from sparsesync.engine.publish.rewind import Rewinder, StreamPart
 from sparsesync.engine.publish.sender import Sender
 from sparsesync.engine.publish.snapshot import Gone
 from sparsesync.kernels.format import Digests, Form
@@ -65,7 +65,7 @@ class PullResources:
     history: History
     advanced: Signal
     encoder: Encoder
-    worker: Worker
+    worker: KernelWorker
     buckets: SendPool
     earlier_runs: EarlierRuns | None
 
@@ -117,7 +117,7 @@ class PullHandler:
                     rest = rest[sent:]
         return Ending.COMPLETE
 
-    def _parts(self) -> Iterator[tuple[Want, Part, Ints, Digests]]:
+    def _parts(self) -> Iterator[tuple[Want, StreamPart, Ints, Digests]]:
         """The wanted segments a batch at a time, with what the subscriber believes of them."""
         for want in self.pull.wants:
             segments = checked_segments(want, self.shared.streams)
@@ -125,7 +125,7 @@ class PullHandler:
             for rows, part in self.shared.streams[want.stream].parts(segments):
                 yield want, part, versions[rows], digests[:, rows]
 
-    async def _captured(self, part: Part, target: int) -> None:
+    async def _captured(self, part: StreamPart, target: int) -> None:
         def is_gone() -> bool:
             return self.resources.history.tick_of(self.pull.version) is None
 
@@ -134,8 +134,8 @@ class PullHandler:
             raise Gone
 
     async def _by_base(
-        self, want: Want, part: Part, target: int, versions: Ints, digests: Digests
-    ) -> list[tuple[int, Part]]:
+        self, want: Want, part: StreamPart, target: int, versions: Ints, digests: Digests
+    ) -> list[tuple[int, StreamPart]]:
         """The segments by the tick that they are at, the latest first."""
         resources = self.resources
         tick = self._tick(int(versions[0]), target)
@@ -165,7 +165,7 @@ class PullHandler:
         is_named = self.resources.earlier_runs is not None and bool(self.request.former_run)
         return is_named and self._vain_routes < MAX_VAIN_ROUTES and _is_joining(want)
 
-    async def _legs(self, want: Want, part: Part) -> list[Leg] | None:
+    async def _legs(self, want: Want, part: StreamPart) -> list[StoredSegments] | None:
         earlier_runs, request = self.resources.earlier_runs, self.request
         if earlier_runs is None or not self._may_be_stored(want):
             return None
@@ -176,7 +176,9 @@ class PullHandler:
         tick = self.resources.history.tick_of(version)
         return NONE if tick is None or tick > target else tick
 
-    async def _send(self, want: Want, part: Part, base: int, target: int, sends: Together) -> int:
+    async def _send(
+        self, want: Want, part: StreamPart, base: int, target: int, sends: Together
+    ) -> int:
         """Pack some of the segments and start sending. Returns how many, or 0 if over budget."""
         resources, rewinder, form = self.resources, part.rewinder, await self.sender.ready()
         if self.sender.is_probing:
@@ -218,14 +220,14 @@ class PullHandler:
         return len(packed.records)
 
     async def _send_but_dense(
-        self, want: Want, part: Part, records: Table, base: int, target: int, sends: Together
+        self, want: Want, part: StreamPart, records: Table, base: int, target: int, sends: Together
     ) -> int:
         """As `_send`, with only the digests of segments that came out dense despite their base."""
         is_dense, part = records["form"] == Form.DENSE.value, part[: len(records)]
         for rows, tick in (is_dense, target), (~is_dense, base):
             left = part.segments[rows]
             while len(left):
-                sent = await self._send(want, Part(part.rewinder, left), tick, target, sends)
+                sent = await self._send(want, StreamPart(part.rewinder, left), tick, target, sends)
                 if not sent:
                     return 0
                 left = left[sent:]

@@ -12,7 +12,7 @@ from functools import cache
 
 from sparsesync.control.core.messages import NONE
 from sparsesync.control.core.pools import Pool, check_transport
-from sparsesync.control.core.tally import Entry
+from sparsesync.control.core.tally import TalliedUpdate
 from sparsesync.control.errors import (
     DeadlineError,
     SyncDeadlineError,
@@ -24,12 +24,12 @@ from sparsesync.control.errors import (
 from sparsesync.control.net.sockets import beside
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tasks import finished
-from sparsesync.engine.groups import Group
+from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.layout.ownership import Declaration
 from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.publish.advisor import Advisor
 from sparsesync.engine.publish.capture import Capturer
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.serving import Role, ServedRun, ServingOptions
 from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.transport.network import Network
@@ -44,7 +44,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class _Introduction:
+class _PublisherIntroduction:
     declaration: Declaration
     run: str
     address: str
@@ -52,7 +52,7 @@ class _Introduction:
 
 
 def meet(
-    group: Group,
+    group: RankGroup,
     options: Options,
     make_capturer: Callable[[], Capturer],
     runtime: Runtime,
@@ -64,22 +64,22 @@ def meet(
     """
 
     @cache
-    def open_own() -> tuple[Capturer, Port]:
+    def open_own() -> tuple[Capturer, ControlPort]:
         capturer = cleanup.enter_context(closing(make_capturer()))
         if not capturer.live.catalog.names and group.ranks == 1:
             raise UsageError("the model has no tensors")
         address = beside(options.listen) if group.rank else options.listen
-        port = runtime.call(lambda: Port.open(address, options.network)).result()
+        port = runtime.call(lambda: ControlPort.open(address, options.network)).result()
         cleanup.push_async_callback(port.close)
         return capturer, port
 
-    def introduce() -> _Introduction:
+    def introduce() -> _PublisherIntroduction:
         capturer, port = open_own()
         run = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(6)}"
         bucket_bytes = options.serving.bucket_bytes_for(capturer)
-        return _Introduction(capturer.declare(), run, port.listener.address, bucket_bytes)
+        return _PublisherIntroduction(capturer.declare(), run, port.listener.address, bucket_bytes)
 
-    everyone = group.gather(_Introduction, introduce)
+    everyone = group.gather(_PublisherIntroduction, introduce)
     leader, declared = everyone[0], [one.declaration for one in everyone]
     role = Role.of(leader.run, 0, declared, group.rank, leader.bucket_bytes)
     address = options.coordinator or leader.address
@@ -94,7 +94,7 @@ class PublisherRank:
         """`address` is where subscribers connect."""
         self.run, self.address, self.capturer = served.run, address, served.capturer
         #: The last update that was published.
-        self.newest: Entry | None = None
+        self.newest: TalliedUpdate | None = None
         self.claim = served.announcer.claim
         self._served, self._announcer, self._tally = served, served.announcer, served.tally
         self._changed, self._turn = served.changed, asyncio.Lock()
@@ -106,7 +106,7 @@ class PublisherRank:
 
     async def publish(
         self, version: int | None, caller: CallerStreams, timeout_s: float, called_s: float
-    ) -> Entry:
+    ) -> TalliedUpdate:
         """Returns once the weights have been read. Only a staleness bound makes it wait."""
         async with self._turn:
             version = self._announcer.release.number(version)
@@ -158,7 +158,7 @@ class PublisherRank:
 
     async def wait(
         self,
-        entry: Entry,
+        entry: TalliedUpdate,
         until: str,
         quorum: int | None,
         timeout_s: float,
@@ -221,7 +221,7 @@ class PublisherRank:
             heading = f"version {version} was not published within {timeout_s:g} s"
             raise DeadlineError(listing(heading, announcer.laggards(version)))
 
-    async def _capture(self, version: int, caller: CallerStreams) -> Entry:
+    async def _capture(self, version: int, caller: CallerStreams) -> TalliedUpdate:
         served = self._served
         entry, step = served.begin(version)
         try:

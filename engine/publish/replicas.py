@@ -6,7 +6,7 @@ import hashlib
 
 import numpy as np
 
-from sparsesync.engine.layout.ownership import Share
+from sparsesync.engine.layout.ownership import OwnedBoxes
 from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.region import Region, slices
 from sparsesync.engine.memory.worker import KernelsByDevice
@@ -19,7 +19,7 @@ MAX_PARTS = 32
 
 
 class Replicas:
-    def __init__(self, live: Live, share: Share) -> None:
+    def __init__(self, live: Live, share: OwnedBoxes) -> None:
         self._regions: list[tuple[Region, dict[str, slice]]] = []
         for rows in share.replicas:
             for group in np.unique(live.boxes.group[rows]):

@@ -10,9 +10,9 @@ From the meetings, kernels can either `select` the steps' entries, which reads n
 them over a copy of the newest values to `undo` them. A *native* stream has the baseline's own
 segments, so a log is its list of changes as it is. The lists of several steps are then merged.
 
-Meetings depend only on the two layouts. A `Part` works them out once, and the parts that cover
-whole batches last as long as the plan. A steady update thus only looks up where its logs are, and
-hands the kernels the same tables each time, which they keep on the device.
+Meetings depend only on the two layouts. A `StreamPart` works them out once, and the parts that
+cover whole batches last as long as the plan. A steady update thus only looks up where its logs are,
+and hands the kernels the same tables each time, which they keep on the device.
 """
 
 from __future__ import annotations
@@ -22,16 +22,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import numpy.typing as npt
 
 from sparsesync.engine.layout.boxes import contiguous_strides
 from sparsesync.engine.layout.plan import Stream, ranges, rows_of
 from sparsesync.engine.memory.region import slices
-from sparsesync.engine.publish.history import History, Step
+from sparsesync.engine.publish.history import History, HistoryStep
 from sparsesync.kernels.interface import OVERLAY, UNLISTED, Changes, Kernels, Logs, Selection
-from sparsesync.kernels.views import Ints, Views, cut, segmented, starts_of
-
-Mask = npt.NDArray[np.bool_]
+from sparsesync.kernels.views import Ints, Mask, Views, cut, segmented, starts_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class Rewinder:
         self._piece, index, count, self._segments = cut(volumes, region.length)
         self._shift = starts_of(count) % region.length - index
         self._low, self._high = (self._locate(i, strides) for i in (index, index + count - 1))
-        self._batches = Part(self, np.arange(len(self))).cut(self.baseline.batch_segments)
+        self._batches = StreamPart(self, np.arange(len(self))).cut(self.baseline.batch_segments)
 
     def __len__(self) -> int:
         return len(self._segments)
@@ -83,7 +80,7 @@ class Rewinder:
             self._views = baseline.address, segmented(self.dtype, spans, baseline.region.length)
         return self._views[1]
 
-    def parts(self, segments: Ints) -> Iterator[tuple[slice, Part]]:
+    def parts(self, segments: Ints) -> Iterator[tuple[slice, StreamPart]]:
         """Ascending segments, cut at fixed places so that links ask for the same parts."""
         if len(segments) == len(self):
             yield from self._batches
@@ -91,7 +88,7 @@ class Rewinder:
         numbers, starts = np.unique(segments // self.baseline.batch_segments, return_index=True)
         for number, start, stop in zip(numbers, starts, [*starts[1:], len(segments)], strict=True):
             _, whole = self._batches[number]
-            part = whole if stop - start == len(whole) else Part(self, segments[start:stop])
+            part = whole if stop - start == len(whole) else StreamPart(self, segments[start:stop])
             yield slice(start, stop), part
 
     def reach(self, segments: Ints) -> tuple[Ints, Ints, Ints]:
@@ -144,19 +141,19 @@ class Rewinder:
         return located
 
 
-class Part:
+class StreamPart:
     """Some of a stream's segments, ascending, and all about them that no update changes."""
 
     def __init__(self, rewinder: Rewinder, segments: Ints) -> None:
         self.rewinder, self.segments, self._rows = rewinder, segments, rows_of(segments)
-        self._cuts: dict[int, list[tuple[slice, Part]]] = {}
+        self._cuts: dict[int, list[tuple[slice, StreamPart]]] = {}
 
     def __len__(self) -> int:
         return len(self.segments)
 
-    def __getitem__(self, which: slice | Mask) -> Part:
+    def __getitem__(self, which: slice | Mask) -> StreamPart:
         segments = self.segments[which]
-        return self if len(segments) == len(self) else Part(self.rewinder, segments)
+        return self if len(segments) == len(self) else StreamPart(self.rewinder, segments)
 
     @cached_property
     def key(self) -> bytes:
@@ -188,7 +185,7 @@ class Part:
         ticks = self.rewinder.baseline.ticks
         return [ticks[batch] for batch in self.batches]
 
-    def cut(self, count: int) -> list[tuple[slice, Part]]:
+    def cut(self, count: int) -> list[tuple[slice, StreamPart]]:
         """Into parts of at most `count` segments, each with its rows here."""
         if len(self) <= count:
             return [(slice(0, len(self)), self)]
@@ -201,19 +198,19 @@ class Part:
         region = self.rewinder.baseline.region
         return max(nbytes // (region.length * region.dtype.itemsize), 1)
 
-    def touching(self, steps: Sequence[Step]) -> list[Step]:
+    def touching(self, steps: Sequence[HistoryStep]) -> list[HistoryStep]:
         """Those of the steps that changed anything in its batches."""
         baseline = self.rewinder.baseline
         return [s for s in steps if any((baseline, batch) in s.logs for batch in self.batches)]
 
-    def listed_bytes(self, steps: Sequence[Step]) -> int:
+    def listed_bytes(self, steps: Sequence[HistoryStep]) -> int:
         """About how much these steps have logged for one of its segments."""
         baseline = self.rewinder.baseline
         logs = (step.logs.get((baseline, batch)) for step in steps for batch in self.batches)
         count = sum(baseline.batches[i].stop - baseline.batches[i].start for i in self.batches)
         return int(sum(log.nbytes for log in logs if log is not None) // count)
 
-    def changes(self, kernels: Kernels, steps: Sequence[Step], new: Views) -> Changes:
+    def changes(self, kernels: Kernels, steps: Sequence[HistoryStep], new: Views) -> Changes:
         """What steps that touch it did in all, from their logs. They led to `new`."""
         lost, width = np.zeros(len(self), bool), self.rewinder.dtype.itemsize
         logs = Logs.none(len(steps), len(self))
@@ -236,7 +233,7 @@ class Part:
         merged.starts[lost | (merged.counts > new.lengths // 2)] = UNLISTED
         return merged
 
-    def undo(self, kernels: Kernels, steps: Sequence[Step], copy: Views) -> Mask:
+    def undo(self, kernels: Kernels, steps: Sequence[HistoryStep], copy: Views) -> Mask:
         """Take these steps back, newest first, in a contiguous copy of the segments.
 
         Returns which segments are lost, because a step changed too much there to log it.
@@ -253,7 +250,7 @@ class Part:
     def _meetings(self) -> _Meetings:
         return self.rewinder.meetings(self.segments)
 
-    def _own_log(self, step: Step) -> Changes:
+    def _own_log(self, step: HistoryStep) -> Changes:
         """Of a native stream."""
         baseline, (batch,) = self.rewinder.baseline, self.batches
         log = step.logs[baseline, batch]
@@ -261,7 +258,7 @@ class Part:
             return log
         return log[self.segments - batch * baseline.batch_segments]
 
-    def _logs(self, steps: Sequence[Step], lost: Mask) -> Logs:
+    def _logs(self, steps: Sequence[HistoryStep], lost: Mask) -> Logs:
         """Where each meeting's entries are. Marks the segments that are `lost`."""
         rows, baseline = self._meetings.selection.rows, self.rewinder.baseline
         logs = Logs.none(len(steps), len(rows))

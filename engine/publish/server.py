@@ -33,7 +33,7 @@ from sparsesync.control.tasks import Signal, Together
 from sparsesync.engine.layout.boxes import Boxes, Catalog
 from sparsesync.engine.layout.plan import plan
 from sparsesync.engine.memory.buffers import SendPool
-from sparsesync.engine.memory.worker import Worker
+from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.publish.encoder import Encoder
 from sparsesync.engine.publish.history import History
 from sparsesync.engine.publish.past import EarlierRuns, Past
@@ -62,7 +62,7 @@ class LinkServer:
     pools: dict[str, Pool]
     transports: dict[str, Transport]
     require: str | None
-    worker: Worker
+    worker: KernelWorker
     #: Notified whenever a capture begins, moves on or ends.
     advanced: Signal
     #: Told of each version that a subscriber asked for in vain.

@@ -17,7 +17,7 @@ from sparsesync.control.core import wire
 from sparsesync.control.core.announcer import Announcer, superseded
 from sparsesync.control.core.messages import Announce, Offer, Open, Refused
 from sparsesync.control.core.pools import Pool
-from sparsesync.control.core.tally import Entry, Tally
+from sparsesync.control.core.tally import TalliedUpdate, Tally
 from sparsesync.control.core.tuner import Tuner
 from sparsesync.control.errors import Error
 from sparsesync.control.net.channel import Channel
@@ -25,12 +25,18 @@ from sparsesync.control.net.hub import Connection, Hub, Session
 from sparsesync.control.tasks import Signal, stop
 from sparsesync.engine import settings
 from sparsesync.engine.layout.boxes import Catalog
-from sparsesync.engine.layout.ownership import Declaration, Description, Share, divide, fingerprint
-from sparsesync.engine.memory.worker import CallerStreams, Worker
+from sparsesync.engine.layout.ownership import (
+    Declaration,
+    Description,
+    OwnedBoxes,
+    divide,
+    fingerprint,
+)
+from sparsesync.engine.memory.worker import CallerStreams, KernelWorker
 from sparsesync.engine.publish.capture import Capturer
-from sparsesync.engine.publish.history import Step
+from sparsesync.engine.publish.history import HistoryStep
 from sparsesync.engine.publish.past import Past
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.server import LinkServer
 
 logger = logging.getLogger("sparsesync")
@@ -61,7 +67,7 @@ class Role:
 
     offer: Offer
     catalog: Catalog
-    share: Share
+    share: OwnedBoxes
     fingerprint: bytes
     bucket_bytes: int
 
@@ -82,7 +88,7 @@ class ServedRun:
         self,
         role: Role,
         capturer: Capturer,
-        port: Port,
+        port: ControlPort,
         options: ServingOptions,
         coordinator: str | None = None,
         announced: Callable[[Announce], None] = lambda announce: None,
@@ -130,7 +136,7 @@ class ServedRun:
             pools=options.pools,
             transports=self.port.transports,
             require=self.port.network.require,
-            worker=Worker("pack", capturer.worker.backends.threads),
+            worker=KernelWorker("pack", capturer.worker.backends.threads),
             advanced=self.advanced,
             missed=self.announcer.miss,
             past=options.past,
@@ -138,16 +144,16 @@ class ServedRun:
         self._talking = asyncio.create_task(self._session.run())
         self.port.handler = self._serve
 
-    def begin(self, version: int) -> tuple[Entry, Step]:
+    def begin(self, version: int) -> tuple[TalliedUpdate, HistoryStep]:
         step = self.capturer.history.begin(version)
         self.advanced.notify()
         return self.announcer.begin(version), step
 
-    def end(self, step: Step, changed: int, replicas: dict[str, int]) -> None:
+    def end(self, step: HistoryStep, changed: int, replicas: dict[str, int]) -> None:
         self.advanced.notify()
         self.announcer.end(step.version, changed, replicas)
 
-    def abandon(self, step: Step) -> None:
+    def abandon(self, step: HistoryStep) -> None:
         step.broken = True
         self.advanced.notify()
         self.announcer.abandon(step.version)

@@ -26,11 +26,11 @@ import numpy as np
 import torch
 
 from sparsesync.engine.layout.boxes import segment_length
-from sparsesync.engine.layout.ownership import Share
+from sparsesync.engine.layout.ownership import OwnedBoxes
 from sparsesync.engine.memory.region import packed, slices
 from sparsesync.engine.memory.weights import Shard, Weights
 from sparsesync.engine.memory.worker import KernelsByDevice
-from sparsesync.engine.publish.history import History, Step
+from sparsesync.engine.publish.history import History, HistoryStep
 from sparsesync.engine.publish.replicas import MAX_PARTS
 from sparsesync.engine.publish.snapshot import Baseline
 from sparsesync.kernels.format import MAX_SEGMENT_BYTES
@@ -42,7 +42,7 @@ BATCH_BYTES = 64 << 20
 _RUN = 1 << 22
 
 #: Takes a whole batch of a baseline, by its number.
-_Sink = Callable[[Baseline, int, Views], None]
+_TakeBatch = Callable[[Baseline, int, Views], None]
 
 
 class Blank(Weights):
@@ -83,7 +83,7 @@ class _OpenBatch:
 class _Batches:
     """Collects runs of elements into batches, and hands on each as soon as it is whole."""
 
-    def __init__(self, sink: _Sink) -> None:
+    def __init__(self, sink: _TakeBatch) -> None:
         self._sink = sink
         self._open: dict[tuple[Baseline, int], _OpenBatch] = {}
 
@@ -118,7 +118,7 @@ class TurnTaker:
     """Lives on the capturing worker."""
 
     def __init__(
-        self, blank: Blank, history: History, share: Share, backends: KernelsByDevice
+        self, blank: Blank, history: History, share: OwnedBoxes, backends: KernelsByDevice
     ) -> None:
         self._blank, self._history, self._backends = blank, history, backends
         self._changed = 0
@@ -149,7 +149,9 @@ class TurnTaker:
 
         self._pass(copy)
 
-    def capture(self, step: Step, advanced: Callable[[], object]) -> tuple[int, dict[str, int]]:
+    def capture(
+        self, step: HistoryStep, advanced: Callable[[], object]
+    ) -> tuple[int, dict[str, int]]:
         """Returns the elements that changed since the last capture, and the digests of replicas."""
 
         def advance(baseline: Baseline, index: int, new: Views) -> None:
@@ -162,7 +164,7 @@ class TurnTaker:
         changed, self._changed = self._changed, 0
         return changed, digests
 
-    def _pass(self, sink: _Sink) -> dict[str, int]:
+    def _pass(self, sink: _TakeBatch) -> dict[str, int]:
         batches, digests = _Batches(sink), dict.fromkeys(self._labels.values(), 0)
         with contextlib.closing(self._blank.inner.turns()) as turns:
             for turn in turns:

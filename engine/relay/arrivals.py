@@ -8,16 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-import numpy.typing as npt
 
 from sparsesync.engine.layout.boxes import contiguous_strides
 from sparsesync.engine.layout.plan import ranges
 from sparsesync.engine.memory.region import Region
 from sparsesync.engine.publish.snapshot import Baseline
 from sparsesync.engine.subscribe.tracks import Track
-from sparsesync.kernels.views import Ints, cut, starts_of
-
-Mask = npt.NDArray[np.bool_]
+from sparsesync.kernels.views import Ints, Mask, cut, starts_of
 
 
 class Overlap:

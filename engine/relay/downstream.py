@@ -15,14 +15,14 @@ import numpy as np
 from sparsesync.engine.memory.weights import Weights
 from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.publish.capture import Capturer
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.serving import Role, ServedRun, ServingOptions
-from sparsesync.engine.relay.arrivals import Mask
+from sparsesync.kernels.views import Mask
 
 
 @contextlib.asynccontextmanager
 async def serve_copy(
-    run: str, epoch: int, copy: Weights, port: Port, options: ServingOptions
+    run: str, epoch: int, copy: Weights, port: ControlPort, options: ServingOptions
 ) -> AsyncIterator[ServedRun]:
     """It starts from the copy as it is: after a restart upstream, subscribers still hold that."""
     with contextlib.closing(Capturer(copy, None)) as capturer:

@@ -16,14 +16,14 @@ import torch
 from sparsesync.control.core import wire
 from sparsesync.control.core.member import Version
 from sparsesync.control.core.messages import Ending
-from sparsesync.control.core.pursuit import Pursuit
+from sparsesync.control.core.moving_target import MovingTarget
 from sparsesync.control.tasks import Together
 from sparsesync.engine.layout.boxes import Catalog
 from sparsesync.engine.layout.ownership import Description
 from sparsesync.engine.memory.worker import CallerStreams
-from sparsesync.engine.publish.port import Port
+from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.serving import ServedRun, ServingOptions
-from sparsesync.engine.relay.arrivals import Mask, Overlap
+from sparsesync.engine.relay.arrivals import Overlap
 from sparsesync.engine.relay.downstream import Forwarded, serve_copy
 from sparsesync.engine.subscribe import streaming
 from sparsesync.engine.subscribe.follower import Follower, Links
@@ -32,7 +32,7 @@ from sparsesync.engine.subscribe.sources import PullSource
 from sparsesync.engine.subscribe.stager import Stager
 from sparsesync.engine.subscribe.tracks import Track
 from sparsesync.engine.subscribe.transfer import Transfer
-from sparsesync.kernels.views import Ints, Table
+from sparsesync.kernels.views import Ints, Mask, Table
 
 logger = logging.getLogger("sparsesync")
 
@@ -75,7 +75,7 @@ class Upstream:
     def __init__(
         self,
         follower: Follower,
-        port: Port,
+        port: ControlPort,
         options: ServingOptions,
         relayed: Callable[[Relayed], None],
     ) -> None:
@@ -124,7 +124,7 @@ class Upstream:
 
     async def _relay(self, served: ServedRun) -> None:
         follower, member = self._follower, self._member
-        chase, has_warned = Pursuit(), False
+        chase, has_warned = MovingTarget(), False
 
         def wanted() -> Version | None:
             version, last = member.wanted(), served.announcer.release.last
@@ -138,7 +138,7 @@ class Upstream:
             forwarded = Forwarded(served, target.number)
             transfer, ending = await self._fetch(target, links, served, forwarded)
             if ending is Ending.COMPLETE and await self._stager.is_whole(target):
-                traffic, chase, has_warned = transfer.traffic, Pursuit(), False
+                traffic, chase, has_warned = transfer.traffic, MovingTarget(), False
                 member.account(traffic.wire_bytes, traffic.copied_bytes)
                 await forwarded.seal()
                 member.stage(target)

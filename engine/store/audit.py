@@ -18,19 +18,18 @@ import numpy as np
 import torch
 
 from sparsesync.control.core.messages import NONE
-from sparsesync.engine.codec.delta import Mask
 from sparsesync.engine.memory.region import packed, slices
 from sparsesync.engine.memory.worker import KernelsByDevice
 from sparsesync.engine.store.manifest import Geometry, Name, StoredStream
 from sparsesync.engine.store.replay import BATCH_BYTES, Load, neighbours, read_bodies, replay
-from sparsesync.engine.store.routes import Archive, Body, Pack, Route
+from sparsesync.engine.store.routes import Archive, Body, Pack, StoreRoute
 from sparsesync.kernels.format import Digests, Form
 from sparsesync.kernels.interface import Kernels
-from sparsesync.kernels.views import Views
+from sparsesync.kernels.views import Mask, Views
 
 
 @dataclass(frozen=True, eq=False)
-class _State:
+class _ReplayedBatch:
     """A batch of segments at one version."""
 
     memory: torch.Tensor
@@ -55,7 +54,7 @@ def rebuildable(
     kernels = backends[torch.device("cpu")]
     last_use = {pack.name.base: pack.name.version for pack in packs}
     for stream, batch in _batches(packs[0].geometry):
-        states: dict[int, _State] = {}
+        states: dict[int, _ReplayedBatch] = {}
         for version, own in itertools.groupby(packs, lambda pack: pack.name.version):
             first, *others = (
                 _follow(archive, kernels, pack, stream, batch, states.get(pack.name.base))
@@ -93,8 +92,8 @@ def _follow(
     pack: Pack,
     stream: StoredStream,
     batch: slice,
-    base: _State | None,
-) -> _State:
+    base: _ReplayedBatch | None,
+) -> _ReplayedBatch:
     """Apply one pack to a copy of its base."""
     lengths = stream.lengths[batch]
     memory = kernels.empty(int(lengths.sum()) * stream.dtype.itemsize)
@@ -113,9 +112,11 @@ def _follow(
         bodies = tuple(body for body in chain if body.size)
         is_whole = all(body in contents for body in bodies)
         is_sound[row] = is_whole and _is_joined(archive, pack, chain, held)
-        routes.append(Route(bodies if is_sound[row] else (), chain[-1].result))
+        routes.append(StoreRoute(bodies if is_sound[row] else (), chain[-1].result))
     is_sound &= replay(kernels, views, Load(routes, contents, 0), archive)
-    return _State(memory, views, np.array([route.result for route in routes], np.uint64), is_sound)
+    return _ReplayedBatch(
+        memory, views, np.array([route.result for route in routes], np.uint64), is_sound
+    )
 
 
 def _is_joined(archive: Archive, pack: Pack, chain: list[Body], held: int | None) -> bool:
@@ -131,7 +132,7 @@ def _is_joined(archive: Archive, pack: Pack, chain: list[Body], held: int | None
     return True
 
 
-def _merge(kernels: Kernels, state: _State, other: _State) -> None:
+def _merge(kernels: Kernels, state: _ReplayedBatch, other: _ReplayedBatch) -> None:
     """Fill in the segments that only another pack of the same version got right."""
     rows = other.is_sound & ~state.is_sound & (other.digests == state.digests)
     if rows.any():

@@ -27,7 +27,7 @@ from sparsesync.engine.store import RELAY
 from sparsesync.engine.store.manifest import Geometry, StoredStream, oldest_hinted
 from sparsesync.engine.store.objects import aside
 from sparsesync.engine.store.replay import BATCH_BYTES, SEARCH_S, Load, fetch, replay
-from sparsesync.engine.store.routes import Archive, Body, NoRouteError, Route
+from sparsesync.engine.store.routes import Archive, Body, NoRouteError, StoreRoute
 from sparsesync.engine.subscribe.gate import Gate
 from sparsesync.engine.subscribe.matching import match
 from sparsesync.engine.subscribe.receiver import Absorb, Traffic
@@ -40,7 +40,7 @@ SHARDED = f"a store is read by subscribers that hold whole tensors; for shards, 
 
 
 @dataclass(frozen=True, eq=False)
-class _Batch:
+class _WantedBatch:
     want: Want
     segments: Ints
     digests: Digests
@@ -137,25 +137,25 @@ class StoreLink:
         known = np.unique(versions[versions != NONE]).tolist()
         self._horizon = min(self._horizon, *known, math.inf if hinted is None else hinted)
 
-    def _batches(self, pull: Pull) -> Iterator[_Batch]:
+    def _batches(self, pull: Pull) -> Iterator[_WantedBatch]:
         for want in pull.wants:
             region = self.tracks[want.stream].region
             segments = segments_of(want)
             digests = np.frombuffer(want.digests, "<u8")
             step = max(BATCH_BYTES // (region.length * region.dtype.itemsize), 1)
             for rows in slices(len(segments), step):
-                yield _Batch(want, segments[rows], digests[rows])
+                yield _WantedBatch(want, segments[rows], digests[rows])
 
-    async def _load(self, target: int, batch: _Batch) -> Load:
+    async def _load(self, target: int, batch: _WantedBatch) -> Load:
         archive, track = self._archive, self.tracks[batch.want.stream]
         numbers = self._streams[track].first + batch.segments
         if not track.verify_only:
             held = batch.digests.tolist()
             return await fetch(archive, target, numbers, held, self._patience_s, self._horizon)
         digests = await aside(lambda: archive.digests(target, numbers), SEARCH_S, self.address)
-        return Load([Route((), digest) for digest in digests], {}, 0)
+        return Load([StoreRoute((), digest) for digest in digests], {}, 0)
 
-    async def _check_routes(self, target: int, batches: list[_Batch]) -> None:
+    async def _check_routes(self, target: int, batches: list[_WantedBatch]) -> None:
         """A streaming commit has no way back, so it does not start on a plainly broken route."""
         held: list[tuple[int, int]] = []
         for batch in batches:
@@ -165,7 +165,7 @@ class StoreLink:
         survey = functools.partial(self._archive.survey, target, held, self._horizon)
         await aside(survey, SEARCH_S, self.address)
 
-    def _merge(self, track: Track, batch: _Batch, load: Load) -> tuple[Table, torch.Tensor]:
+    def _merge(self, track: Track, batch: _WantedBatch, load: Load) -> tuple[Table, torch.Tensor]:
         """On the worker: one body for each segment, from the live weights to the target."""
         region, segments = track.region, batch.segments
         # A body that is asked for again may have failed its check, and only a replay blames it.
@@ -181,7 +181,7 @@ class StoreLink:
         return difference(kernels, region.views[segments], scratch.views, results)
 
 
-def _standstill(route: Route) -> Body:
+def _standstill(route: StoreRoute) -> Body:
     return Body("", 0, 0, Form.PLAIN, 0, 0, route.result, route.result)
 
 

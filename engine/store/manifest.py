@@ -142,7 +142,7 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class PackManifest:
     run: str
     version: int
     base: int
@@ -159,7 +159,7 @@ class Manifest:
         return _PREFIX.pack(MAGIC, VERSION, zlib.crc32(body)) + body
 
     @staticmethod
-    def from_bytes(data: bytes) -> Manifest:
+    def from_bytes(data: bytes) -> PackManifest:
         if len(data) < _PREFIX.size or not data.startswith(MAGIC):
             raise FormatError("it is not a manifest")
         (_, version, crc), body = _PREFIX.unpack_from(data), data[_PREFIX.size :]
@@ -167,7 +167,7 @@ class Manifest:
             raise FormatError(f"it has format {version}; this release reads format {VERSION}")
         if zlib.crc32(body) != crc:
             raise FormatError("its checksum is wrong")
-        return wire.unpack(Manifest, bytes([wire.VERSION]) + body)
+        return wire.unpack(PackManifest, bytes([wire.VERSION]) + body)
 
     def checked(self) -> tuple[Geometry, Table]:
         """Its geometry and its entries, fit to be handed to the kernels."""

@@ -25,20 +25,20 @@ import torch
 
 from sparsesync.control.core import wire
 from sparsesync.control.core.messages import NONE, Ending, Open, Pull, Run, Want
-from sparsesync.control.core.pursuit import Pursuit
+from sparsesync.control.core.moving_target import MovingTarget
 from sparsesync.control.errors import TransportError
 from sparsesync.control.tasks import Signal, Together
 from sparsesync.engine.layout.boxes import Boxes, Catalog
 from sparsesync.engine.layout.ownership import Description, fingerprint
 from sparsesync.engine.layout.plan import plan
 from sparsesync.engine.memory.buffers import ReceivePool
-from sparsesync.engine.memory.worker import Worker
+from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.settings import DEPTH
 from sparsesync.engine.store.manifest import (
     ENTRY,
     Header,
-    Manifest,
     Name,
+    PackManifest,
     StoredStream,
     data_folder,
     geometry_of,
@@ -81,7 +81,7 @@ class StreamToStore:
         return self
 
 
-Links = list[Link[StreamToStore]]
+PackLinks = list[Link[StreamToStore]]
 
 
 class PullPlan:
@@ -104,7 +104,7 @@ class PullPlan:
         self.header = Header.of(catalog, pieces, description.segment_bytes)
         self.geometry = geometry_of(self.header)
 
-    def links(self, address: str, network: Network, transports: dict[str, Transport]) -> Links:
+    def links(self, address: str, network: Network, transports: dict[str, Transport]) -> PackLinks:
         streams: dict[int, list[StoredStream]] = {}
         for rank, stream in zip(self._ranks, self.geometry.streams, strict=True):
             streams.setdefault(rank, []).append(stream)
@@ -119,12 +119,12 @@ class PullPlan:
 
 
 @dataclass(eq=False)
-class Recorder:
+class PackRecorder:
     plan: PullPlan
-    links: Links
+    links: PackLinks
     objects: Objects
     base: Written | None
-    worker: Worker
+    worker: KernelWorker
     patience_s: float
 
     def __post_init__(self) -> None:
@@ -141,7 +141,7 @@ class Recorder:
 
     async def pull(self, target: int, newest: Callable[[], int], changed: Signal) -> int:
         """Bring every segment to `target`, or to a later `newest()`. Returns which it was."""
-        pursuit = Pursuit()
+        moving = MovingTarget()
         while True:
             self._damage = None
             async with Together() as group:
@@ -150,7 +150,7 @@ class Recorder:
                 await self._send_part(part)
             if not (remaining := int((self._versions != target).sum())):
                 return target
-            if not pursuit.is_gaining(remaining):
+            if not moving.is_gaining(remaining):
                 raise self._damage or TransportError(
                     "versions leave the publisher's history faster than the store takes them, "
                     "so raise history_size"
@@ -166,7 +166,7 @@ class Recorder:
         is_anchor = not self.base or (entries["record"]["form"][firsts] == Form.DENSE).all()
         base = NONE if is_anchor or not self.base else self.base.name.version
         plan, name = self.plan, Name(version, base, self.token)
-        manifest = Manifest(
+        manifest = PackManifest(
             plan.run, version, base, merged, time.time_ns(), plan.header, entries.tobytes()
         )
         data = manifest.to_bytes()

@@ -15,7 +15,7 @@ from sparsesync.control.errors import Error, printable
 from sparsesync.control.tasks import stop
 from sparsesync.engine.layout.boxes import Boxes
 from sparsesync.engine.publish.past import Replay
-from sparsesync.engine.publish.rewind import Part
+from sparsesync.engine.publish.rewind import StreamPart
 from sparsesync.engine.store.manifest import Geometry
 from sparsesync.engine.store.objects import Objects, aside
 from sparsesync.engine.store.replay import SEARCH_S, fetch, replay
@@ -45,7 +45,7 @@ class StoredPast:
         return [stream.pieces for stream in self._runs[run][1].streams] if run in self._runs else []
 
     async def route(
-        self, run: str, version: int, stream: int, part: Part, digests: Digests
+        self, run: str, version: int, stream: int, part: StreamPart, digests: Digests
     ) -> Replay | None:
         key = run, version, stream, part.key
         if key not in self._kept:
@@ -68,7 +68,7 @@ class StoredPast:
         return (archive, archive.sample().geometry) if archive.listed else None
 
     async def _load(
-        self, run: str, version: int, number: int, part: Part, digests: Digests
+        self, run: str, version: int, number: int, part: StreamPart, digests: Digests
     ) -> Replay | None:
         archive, geometry = self._runs[run]
         stream, region = geometry.streams[number], part.rewinder.baseline.region

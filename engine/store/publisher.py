@@ -10,13 +10,13 @@ import weakref
 from dataclasses import replace
 
 from sparsesync.control.core.pools import Pool
-from sparsesync.control.core.tally import STORE, Entry
+from sparsesync.control.core.tally import STORE, TalliedUpdate
 from sparsesync.control.errors import SyncDeadlineError, SyncError, UsageError
 from sparsesync.control.report import Report
 from sparsesync.engine.publish.rank import PublisherRank
 from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.store.objects import Objects
-from sparsesync.engine.store.writer import Policy, Writer
+from sparsesync.engine.store.writer import StorePolicy, Writer
 from sparsesync.engine.threads import after_last_thread
 from sparsesync.engine.transport.network import Network
 
@@ -41,9 +41,9 @@ class Storing:
         self._rank, self._store, self._flush_s = rank, store, flush_s
         self._writer: Writer | None = None
         self._is_alone = False
-        self._flushed: Entry | None = None
+        self._flushed: TalliedUpdate | None = None
 
-    def lead(self, policy: Policy, network: Network, *, is_alone: bool) -> None:
+    def lead(self, policy: StorePolicy, network: Network, *, is_alone: bool) -> None:
         if network.transport == "auto" and network.require is None:
             network = replace(network, transport="tcp")
         elif network.require == "gpudirect":  # The writer's buffers are in host memory.
@@ -55,7 +55,7 @@ class Storing:
         if self._writer:
             await self._writer.start()
 
-    async def wait(self, entry: Entry, timeout_s: float) -> Report:
+    async def wait(self, entry: TalliedUpdate, timeout_s: float) -> Report:
         """Until the version is stored, even if `min_changed` holds it back from subscribers."""
         if self._writer:
             self._writer.demand(entry.version)
@@ -84,7 +84,7 @@ class Storing:
             if self._writer:
                 await self._writer.close()
 
-    async def _failure(self, entry: Entry, deadline_s: float) -> str | None:
+    async def _failure(self, entry: TalliedUpdate, deadline_s: float) -> str | None:
         """Why the version was not stored, after a few attempts by the writer."""
         why = None
         for pause_s in _FLUSH_PAUSES_S:

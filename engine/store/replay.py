@@ -13,13 +13,13 @@ import numpy as np
 import torch
 
 from sparsesync.control.tasks import Together
-from sparsesync.engine.codec.delta import Mask, advance
+from sparsesync.engine.codec.delta import advance
 from sparsesync.engine.store.objects import MissingError, aside
-from sparsesync.engine.store.routes import Archive, Body, Route
+from sparsesync.engine.store.routes import Archive, Body, StoreRoute
 from sparsesync.engine.subscribe.receiver import SLOWEST_RATE
 from sparsesync.kernels.format import RECORD, aligned
 from sparsesync.kernels.interface import Kernels
-from sparsesync.kernels.views import Ints, Table, Views, starts_of
+from sparsesync.kernels.views import Ints, Mask, Table, Views, starts_of
 
 #: The weights that are rebuilt at a time.
 BATCH_BYTES = 32 << 20
@@ -34,7 +34,7 @@ SEARCH_S = 600.0
 class Load:
     """Routes for a batch of segments, with all of their bodies."""
 
-    routes: list[Route]
+    routes: list[StoreRoute]
     contents: dict[Body, memoryview]
     fetched_bytes: int
 
@@ -64,7 +64,7 @@ async def fetch(
     contents: dict[Body, memoryview] = {}
     fetched, url, turns = 0, archive.objects.url, asyncio.Semaphore(MAX_REQUESTS)
 
-    def search() -> list[Route]:
+    def search() -> list[StoreRoute]:
         pairs = zip(segments.tolist(), held, strict=True)
         return [archive.route(target, segment, digest, horizon) for segment, digest in pairs]
 

@@ -27,8 +27,8 @@ from sparsesync.control.errors import FormatError, printable
 from sparsesync.engine.store.manifest import (
     MAX_MANIFEST_BYTES,
     Geometry,
-    Manifest,
     Name,
+    PackManifest,
     RunFolder,
     part_path,
 )
@@ -62,7 +62,7 @@ class Body(NamedTuple):
         return self[3:]
 
 
-class Route(NamedTuple):
+class StoreRoute(NamedTuple):
     bodies: tuple[Body, ...]
     #: The segment's digest at the end.
     result: int
@@ -143,7 +143,7 @@ class Archive:
 
     def route(
         self, target: int, segment: int, held: int | None, horizon: float = math.inf
-    ) -> Route:
+    ) -> StoreRoute:
         """The fewest bytes that take a segment with the digest `held` to `target`."""
         packs = self._ending_at(target)
         result = packs[0].bodies(segment)[-1].result
@@ -168,7 +168,7 @@ class Archive:
             packs = list(self._leading_to(version))
         if best is None:
             raise self._no_route(f"no route leads to version {target} in {self.objects.url}")
-        return Route(best, result)
+        return StoreRoute(best, result)
 
     def digests(self, target: int, segments: Ints) -> list[int]:
         pack = self._ending_at(target)[0]
@@ -220,7 +220,7 @@ class Archive:
         return filter(None, map(self.pack, self.listed.get(version, ())))
 
     def _load(self, name: Name) -> Pack:
-        manifest = Manifest.from_bytes(self.objects.read(name.path, 0, MAX_MANIFEST_BYTES))
+        manifest = PackManifest.from_bytes(self.objects.read(name.path, 0, MAX_MANIFEST_BYTES))
         if (manifest.version, manifest.base) != name[:2]:
             raise FormatError(f"it describes version {manifest.version}")
         geometry, entries = manifest.checked()

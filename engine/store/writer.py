@@ -25,11 +25,11 @@ from sparsesync.control.errors import Error, printable
 from sparsesync.control.net.hub import Connection, Session
 from sparsesync.control.tasks import Signal, stop
 from sparsesync.engine import settings
-from sparsesync.engine.memory.worker import Worker
+from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.store import retention
 from sparsesync.engine.store.manifest import Name, RunFolder
 from sparsesync.engine.store.objects import Objects, aside
-from sparsesync.engine.store.pack import Links, PullPlan, Recorder, Written
+from sparsesync.engine.store.pack import PackLinks, PackRecorder, PullPlan, Written
 from sparsesync.engine.store.routes import Archive, run_folders
 from sparsesync.engine.transport.interface import Transport
 from sparsesync.engine.transport.network import Network
@@ -45,7 +45,7 @@ PRUNE_S = 3600.0
 
 
 @dataclass(frozen=True)
-class Policy:
+class StorePolicy:
     anchor_every: int
     keep_versions: int
     keep_runs: int
@@ -57,7 +57,7 @@ class Policy:
 
 class Writer:
     def __init__(
-        self, store: Objects, policy: Policy, run: str, address: str, network: Network
+        self, store: Objects, policy: StorePolicy, run: str, address: str, network: Network
     ) -> None:
         self._store, self._policy, self._address, self._network = store, policy, address, network
         self._join = Join(STORE, secrets.token_hex(8), STORE, 0, 1, stores=run)
@@ -75,9 +75,9 @@ class Writer:
         self._last: Written | None = None
         self._unanchored = 0
         self._pruner: retention.Pruner | None = None
-        self._worker = Worker("store", 1)
+        self._worker = KernelWorker("store", 1)
         self._is_tidy, self._is_pruning, self._is_flushing = True, False, False
-        self._recorders: frozenset[Recorder] = frozenset()
+        self._recorders: frozenset[PackRecorder] = frozenset()
         #: By task, why its last attempt failed.
         self._troubles: dict[str, str] = {}
         self._transports: dict[str, Transport] = {}
@@ -183,7 +183,7 @@ class Writer:
                 self._recover(task)
             self._changed.notify()
 
-    async def _write_next(self, links: Links) -> None:
+    async def _write_next(self, links: PackLinks) -> None:
         # Those who wait get the outcome of this attempt. The last one's reason stays on show.
         self._status = replace(self._status, failed=NONE)
         self._tell()
@@ -221,7 +221,7 @@ class Writer:
     def _is_anchor_due(self) -> bool:
         return self._unanchored >= self._policy.anchor_every
 
-    async def _write_anchor(self, links: Links) -> None:
+    async def _write_anchor(self, links: PackLinks) -> None:
         """It ends at a version that has a delta, so that the deltas after that follow from it."""
 
         def newest() -> int:
@@ -233,14 +233,16 @@ class Writer:
         self._unanchored = int(version < newest())
 
     @contextlib.asynccontextmanager
-    async def _recording(self, links: Links, base: Written | None) -> AsyncIterator[Recorder]:
+    async def _recording(
+        self, links: PackLinks, base: Written | None
+    ) -> AsyncIterator[PackRecorder]:
         store, patience_s = self._store, self._network.silence_s
         if self._folder is None:
             folders = await aside(lambda: run_folders(store), patience_s, store.url)
             self._folder = RunFolder(folders[-1].serial + 1 if folders else 1, self._status.run)
             self._pruner = retention.Pruner(store, self._folder, self._unfinished)
         objects = store.within(str(self._folder))
-        recorder = Recorder(self._plan, links, objects, base, self._worker, patience_s)
+        recorder = PackRecorder(self._plan, links, objects, base, self._worker, patience_s)
         self._recorders |= {recorder}
         try:
             yield recorder

@@ -12,7 +12,7 @@ from sparsesync.control.errors import Error
 from sparsesync.control.tasks import Signal
 from sparsesync.engine.layout.boxes import Catalog
 from sparsesync.engine.memory.live import Live
-from sparsesync.engine.memory.worker import CallerStreams, Worker
+from sparsesync.engine.memory.worker import CallerStreams, KernelWorker
 from sparsesync.engine.subscribe.staging_memory import Limits, StagingMemory
 from sparsesync.engine.subscribe.trail import Trail
 from sparsesync.kernels.interface import OutOfMemory
@@ -26,7 +26,7 @@ class Gate:
     def __init__(self, changed: Signal, limits: Limits, live: Live | None = None) -> None:
         """With no `live`, the weights are made once a run is described: see `weights_for`."""
         self._live = live
-        self.worker = Worker("unpack")
+        self.worker = KernelWorker("unpack")
         self.backends = self.worker.backends
         self.memory = StagingMemory(limits, self.backends)
         self.trail = Trail(self.memory.limits.trail_bytes)

@@ -26,9 +26,9 @@ from sparsesync.engine.memory.buffers import ReceivePool
 from sparsesync.engine.settings import MAX_BUCKET_BYTES
 from sparsesync.engine.subscribe.receiver import (
     Absorb,
+    BucketReceiver,
     D,
     OpenLink,
-    Receiver,
     Traffic,
 )
 from sparsesync.engine.transport.interface import Lane, Transport
@@ -108,7 +108,7 @@ class Link(Generic[D]):
         self.is_pulling = True
         try:
             async with Together() as tasks:
-                with contextlib.closing(Receiver(link, absorb, traffic, tasks)) as receiver:
+                with contextlib.closing(BucketReceiver(link, absorb, traffic, tasks)) as receiver:
                     while isinstance(message := await self._next(), Manifest):
                         await receiver.expect(message)
                     if not isinstance(message, Done):

@@ -11,7 +11,7 @@ import numpy as np
 from sparsesync.control.errors import MismatchError, listing
 from sparsesync.engine.layout.boxes import Boxes, Catalog
 from sparsesync.engine.memory.live import Live
-from sparsesync.kernels.views import Ints
+from sparsesync.kernels.views import Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +22,7 @@ class Match:
     rows: Ints
     #: Boxes that are tied here to one that the publisher holds apart. They are never written:
     #: once the other has been, they must equal the publisher's too.
-    verify_only: np.typing.NDArray[np.bool_]
+    verify_only: Mask
 
 
 def match(catalog: Catalog, live: Live, group_names: Collection[str]) -> Match:

@@ -18,7 +18,7 @@ from typing import TypeVar
 from sparsesync.control.core import agreement
 from sparsesync.control.core.member import Version
 from sparsesync.control.core.messages import Outcome
-from sparsesync.control.core.states import Retry, State, move
+from sparsesync.control.core.states import Retry, SubscriberState, move
 from sparsesync.control.errors import (
     CommitError,
     DeadlineError,
@@ -53,7 +53,7 @@ class _Undo:
 
 
 @dataclass(frozen=True)
-class Stop:
+class GenerationStop:
     """What an inference server adds to a commit for which it has stopped generating."""
 
     #: When it stopped, by `time.monotonic()`.
@@ -67,7 +67,7 @@ class SubscriberRank:
         self.follower, self._member, self._gate = follower, follower.member, follower.gate
         self._stager = Stager(follower, self._drifted)
         self._staging_bytes = staging_bytes
-        self._state = State.IDLE
+        self._state = SubscriberState.IDLE
         #: What the states STAGING and STAGED hold. `_enter` lets go of them.
         self._attempt: asyncio.Task[StagedUpdate | Retry] | None = None
         self._staged: StagedUpdate | None = None
@@ -93,7 +93,7 @@ class SubscriberRank:
             async with self._turn:
                 await self._abandon()
                 self._member.named = version
-        self.follower.news.refresh(afresh=self._state is not State.STAGING)
+        self.follower.news.refresh(afresh=self._state is not SubscriberState.STAGING)
         async with self._gate.opened(caller):
             while True:
                 outcome = await self._within(timeout_s, self._await_attempt(), started_s)
@@ -105,7 +105,11 @@ class SubscriberRank:
                 logger.debug("staging starts over: %s", outcome.value)
 
     async def commit(
-        self, staged: StagedUpdate, caller: CallerStreams, timeout_s: float | None, within: Stop
+        self,
+        staged: StagedUpdate,
+        caller: CallerStreams,
+        timeout_s: float | None,
+        within: GenerationStop,
     ) -> int:
         started_s, member = time.monotonic(), self._member
         async with self._turn, self._gate.opened(caller, urgent=not staged.streaming):
@@ -114,18 +118,20 @@ class SubscriberRank:
             self._check_awake()
             transfer = staged.transfer
             if transfer is None:
-                if self._state is State.IDLE:  # Or else an attempt's own ballots tell the others.
+                if (
+                    self._state is SubscriberState.IDLE
+                ):  # Or else an attempt's own ballots tell the others.
                     await agreement.refuse_commit(member, "its staged update is stale")
                 raise StaleError(f"the staged version {staged.version.number} is stale")
             if staged.version.run != member.announce.run:
-                self._enter(State.IDLE)
+                self._enter(SubscriberState.IDLE)
                 await agreement.refuse_commit(member, "the publisher has started a new run")
                 raise StaleError(f"version {staged.version.number} is of a run that has ended")
             # A server would stand still until the source is back, and can serve what it has.
             if staged.streaming and within.since_s is not None:
                 patience_s = self._patience_s(None)
                 if not await agreement.is_in_reach(member, patience_s, within.vote):
-                    self._enter(State.IDLE)
+                    self._enter(SubscriberState.IDLE)
                     raise StaleError(f"the source of version {staged.version.number} has gone")
             with self._writing():
                 try:
@@ -146,7 +152,7 @@ class SubscriberRank:
 
     async def discard(self, staged: StagedUpdate) -> None:
         if staged is self._staged:
-            self._enter(State.IDLE)
+            self._enter(SubscriberState.IDLE)
 
     async def rollback(self, caller: CallerStreams, timeout_s: float) -> int:
         async with self._turn, self._gate.opened(caller, urgent=True):
@@ -163,7 +169,7 @@ class SubscriberRank:
             self._check_awake()
             exact = await self._audit()
             if self._member.join.ranks > 1:
-                if self._state is State.STAGING:  # Its ballots would cross this one.
+                if self._state is SubscriberState.STAGING:  # Its ballots would cross this one.
                     await self._abandon()
                 if not (await self._agree("verify", exact, timeout_s)).low:
                     self._disown()
@@ -193,39 +199,39 @@ class SubscriberRank:
         await self.follower.close()
         self._undo = None
 
-    def _enter(self, state: State) -> None:
+    def _enter(self, state: SubscriberState) -> None:
         """Move on, and let go of what the old state held."""
         self._state = move(self._state, state)
         if self._staged:
             self._staged.transfer = None
         self._attempt = self._staged = None
-        if state is State.IDLE:
+        if state is SubscriberState.IDLE:
             self._member.stage(None)
             self._member.tell()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        self._enter(State.WRITING)
+        self._enter(SubscriberState.WRITING)
         try:
             yield
         finally:
-            self._enter(State.IDLE)
+            self._enter(SubscriberState.IDLE)
 
     async def _abandon(self) -> None:
         """Give up whatever is staged, or is being staged."""
         attempt = self._attempt
-        if self._state in (State.STAGING, State.STAGED):
-            self._enter(State.IDLE)
+        if self._state in (SubscriberState.STAGING, SubscriberState.STAGED):
+            self._enter(SubscriberState.IDLE)
         await stop(attempt)
 
     async def _await_attempt(self) -> StagedUpdate | Retry:
         """Start an attempt unless one is under way, and take in its outcome."""
         member = self._member
         async with self._turn:
-            if self._state is State.STAGED:
-                self._enter(State.IDLE)
-            if self._state is State.IDLE:
-                self._enter(State.STAGING)
+            if self._state is SubscriberState.STAGED:
+                self._enter(SubscriberState.IDLE)
+            if self._state is SubscriberState.IDLE:
+                self._enter(SubscriberState.STAGING)
                 self._attempt = asyncio.create_task(self._run_attempt())
             attempt = self._attempt
         assert attempt
@@ -239,16 +245,16 @@ class SubscriberRank:
         except Exception as error:
             if error is not member.obstacle:
                 member.fail(member.wanted(), str(error) or type(error).__name__)
-            self._enter(State.IDLE)
+            self._enter(SubscriberState.IDLE)
             raise
         if isinstance(outcome, StagedUpdate) and outcome.version.run != member.announce.run:
             outcome = Retry.NEW_RUN
         if isinstance(outcome, Retry):
-            self._enter(State.IDLE)
+            self._enter(SubscriberState.IDLE)
             return outcome
 
         assert outcome.transfer
-        self._enter(State.STAGED)
+        self._enter(SubscriberState.STAGED)
         self._staged, traffic = outcome, outcome.transfer.traffic
         member.account(traffic.wire_bytes, traffic.copied_bytes)
         member.stage(outcome.version)
@@ -286,7 +292,11 @@ class SubscriberRank:
         return staged if staged is self._staged else Retry.STOPPED
 
     async def _apply(
-        self, staged: StagedUpdate, transfer: Transfer, timeout_s: float | None, within: Stop
+        self,
+        staged: StagedUpdate,
+        transfer: Transfer,
+        timeout_s: float | None,
+        within: GenerationStop,
     ) -> None:
         if transfer.tracks and not await self._is_unmoved(transfer):
             self._drifted()
@@ -340,7 +350,11 @@ class SubscriberRank:
                 self._undo = None
 
     async def _stream(
-        self, staged: StagedUpdate, transfer: Transfer, timeout_s: float | None, within: Stop
+        self,
+        staged: StagedUpdate,
+        transfer: Transfer,
+        timeout_s: float | None,
+        within: GenerationStop,
     ) -> None:
         patience_s = settings.seconds("timeout", timeout_s)
         try:

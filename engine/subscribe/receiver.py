@@ -98,7 +98,7 @@ class _Bucket(Generic[D]):
 
 
 @dataclass(eq=False)
-class _Group(Generic[D]):
+class _BucketGroup(Generic[D]):
     """Buckets of one track, with ascending segments, that lie end to end in one buffer."""
 
     buffer: torch.Tensor
@@ -115,12 +115,12 @@ class _Group(Generic[D]):
         return follows and self.used + bucket.size <= self.buffer.nbytes
 
 
-class Receiver(Generic[D]):
+class BucketReceiver(Generic[D]):
     def __init__(
         self, link: OpenLink[D], absorb: Absorb[D], traffic: Traffic, tasks: Together
     ) -> None:
         self._link, self._absorb, self._traffic, self._tasks = link, absorb, traffic, tasks
-        self._open: _Group[D] | None = None
+        self._open: _BucketGroup[D] | None = None
         self._landed_s = 0.0
         #: The kernels' time that no credit has told of yet.
         self._unpack_s = 0.0
@@ -134,7 +134,7 @@ class Receiver(Generic[D]):
         if self._open and not self._open.admits(bucket):
             self.flush()
         if self._open is None:
-            self._open = _Group(await self._buffer(bucket))
+            self._open = _BucketGroup(await self._buffer(bucket))
         group = self._open
         data = group.buffer[group.used : group.used + bucket.size]
         group.buckets.append(bucket)
@@ -157,13 +157,15 @@ class Receiver(Generic[D]):
         if group:
             self._let_go(group)
 
-    def _start(self, group: _Group[D], work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    def _start(
+        self, group: _BucketGroup[D], work: Coroutine[None, None, None]
+    ) -> asyncio.Task[None]:
         group.holders += 1
         task = self._tasks.create_task(work)
         task.add_done_callback(lambda _: self._let_go(group))
         return task
 
-    def _let_go(self, group: _Group[D]) -> None:
+    def _let_go(self, group: _BucketGroup[D]) -> None:
         group.holders -= 1
         if not group.holders:
             self._link.pool.release(group.buffer)
@@ -177,7 +179,9 @@ class Receiver(Generic[D]):
     async def _land_early(self, bucket: _Bucket[D], data: torch.Tensor) -> None:
         self._credit(await self._land(bucket, data))
 
-    async def _land_last(self, group: _Group[D], bucket: _Bucket[D], data: torch.Tensor) -> None:
+    async def _land_last(
+        self, group: _BucketGroup[D], bucket: _Bucket[D], data: torch.Tensor
+    ) -> None:
         link_s = await self._land(bucket, data)
         await self._unpack(group)
         self._credit(link_s)
@@ -211,7 +215,7 @@ class Receiver(Generic[D]):
                 raise DamagedError(f"a bucket from {link.address} was damaged on its way")
         return link_s
 
-    async def _unpack(self, group: _Group[D]) -> None:
+    async def _unpack(self, group: _BucketGroup[D]) -> None:
         for landing in group.landings:
             await landing
         first, *more = group.buckets

@@ -25,7 +25,9 @@ def rehearse(
     with gate.caller.borrowed():
         if not derived.is_intact():
             return None
-        finish = derived.rehearse(touched(changes), _Preview(changes, gate.backends), budget_bytes)
+        finish = derived.rehearse(
+            touched(changes), _Previewer(changes, gate.backends), budget_bytes
+        )
     gate.caller.drain()
     return finish
 
@@ -46,7 +48,7 @@ class _Reach:
         return _Reach(change, addresses[caller], rows[caller])
 
 
-class _Preview:
+class _Previewer:
     """Copies a tensor, and applies to the copy those changes that fall in the tensor's memory."""
 
     def __init__(self, changes: Sequence[Change], backends: KernelsByDevice) -> None:

@@ -52,7 +52,7 @@ class Limits:
 
 
 @dataclass(eq=False)
-class _Share:
+class _KernelMemory:
     """The part of one GPU's share that the kernels have."""
 
     nbytes: int
@@ -70,7 +70,7 @@ class StagingMemory:
         self.is_reserved = False
         self._kernels = kernels
         #: By device, once it has been seen to; None for the host.
-        self._shares: dict[torch.device, _Share | None] = {}
+        self._shares: dict[torch.device, _KernelMemory | None] = {}
 
     def reserve(self, live: Live) -> None:
         """Take each GPU's share, unless that is done. It may be tried again after OutOfMemory."""
@@ -145,7 +145,7 @@ class StagingMemory:
             advice = "leave at least 128 MB free on each GPU, and give that as gpu_memory_size"
         return OutOfMemoryError(f"{error}: {advice}")
 
-    def _reserve(self, live: Live, device: torch.device) -> _Share | None:
+    def _reserve(self, live: Live, device: torch.device) -> _KernelMemory | None:
         kernels = self._kernels[device]
         if (free_bytes := kernels.free_bytes()) is None:
             return None
@@ -160,9 +160,9 @@ class StagingMemory:
         buffers = [allocate(each, device) for _ in range(DEPTH)]
         kernels.reserve(nbytes - DEPTH * each)
         self.buffers.reserve(device, buffers)
-        return _Share(nbytes - DEPTH * each)
+        return _KernelMemory(nbytes - DEPTH * each)
 
-    def _spill(self, device: torch.device, share: _Share, most_bytes: float) -> None:
+    def _spill(self, device: torch.device, share: _KernelMemory, most_bytes: float) -> None:
         resident = list(share.resident.items())
         used = sum(nbytes for _, nbytes in resident)
         for change, nbytes in resident:

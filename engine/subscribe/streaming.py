@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 
-from sparsesync.control.core import agreement, pursuit
+from sparsesync.control.core import agreement, moving_target
 from sparsesync.control.core.member import Member, Version
 from sparsesync.control.core.messages import Ending
 from sparsesync.control.errors import CommitError, DeadlineError
@@ -74,14 +74,14 @@ async def _unless_stalled(
 
 async def _chase(transfer: Transfer, stager: Stager, follower: Follower) -> None:
     """Each segment has its own version, so a new target costs only deltas for what is here."""
-    member, chase = follower.member, pursuit.Pursuit()
+    member, moving = follower.member, moving_target.MovingTarget()
 
     def has_successor() -> bool:
         news = member.announce
         return news.run != transfer.target.run or news.sealed > transfer.target.number
 
     while await pursue(transfer, stager, member) is not Ending.COMPLETE:
-        if not chase.is_gaining(transfer.remaining):
+        if not moving.is_gaining(transfer.remaining):
             raise CommitError(
                 f"{member.join.name} cannot gain ground on {follower.news.address}: versions leave "
                 "its history faster than they can be copied, so raise history_size"

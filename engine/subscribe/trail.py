@@ -26,24 +26,23 @@ import torch
 
 from sparsesync.engine import settings
 from sparsesync.engine.codec.change import Change, Dense, Sparse
-from sparsesync.engine.codec.delta import Mask
 from sparsesync.engine.memory.region import Region, packed
 from sparsesync.kernels.format import MAX_SEGMENT_BYTES, Digests
 from sparsesync.kernels.interface import Changes, Kernels
-from sparsesync.kernels.views import Ints, Views, of_tensors
+from sparsesync.kernels.views import Ints, Mask, Views, of_tensors
 
 MAX_STEPS = 64
 
 
 @dataclass(eq=False)
-class _Step:
+class _TrailStep:
     label: Hashable
     changes: dict[Region, list[Change]] = field(default_factory=lambda: defaultdict(list))
     nbytes: int = 0
 
 
 @dataclass(frozen=True)
-class Recalled:
+class RewoundSegments:
     """Segments in scratch memory. Those not `reached` hold anything."""
 
     views: Views
@@ -56,7 +55,7 @@ class Trail:
         """Without a cap, it is the default for the weights."""
         self._cap_bytes = cap_bytes
         #: Oldest first.
-        self._steps: deque[_Step] = deque()
+        self._steps: deque[_TrailStep] = deque()
         #: For as long as their transfer keeps them.
         self._staged: WeakKeyDictionary[Change, None] = WeakKeyDictionary()
 
@@ -76,7 +75,7 @@ class Trail:
         if self._cap_bytes is None:
             self._cap_bytes = settings.default_reserve(changes[0].region.live.nbytes)
         if not self._steps or self._steps[-1].label != label:
-            self._steps.append(_Step(label))
+            self._steps.append(_TrailStep(label))
         step = self._steps[-1]
         for change in changes:
             self._staged.pop(change, None)
@@ -114,7 +113,7 @@ class Trail:
 
     def recall(
         self, kernels: Kernels, region: Region, segments: Ints, held: Digests, wanted: Digests
-    ) -> Recalled:
+    ) -> RewoundSegments:
         """A copy of live segments, taken from the digests `held` to the earlier or later ones."""
         live = region.views[segments]
         memory = kernels.empty(live.nbytes)
@@ -135,7 +134,7 @@ class Trail:
             wrong = (digests != held) & (kernels.digest(copy) != digests)
             self._forget(region, segments[wrong])
             reached &= ~wrong
-        return Recalled(copy, memory, reached)
+        return RewoundSegments(copy, memory, reached)
 
     def _ahead(self, region: Region) -> list[Change]:
         return [change for change in self._staged if change.region is region]

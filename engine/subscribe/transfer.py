@@ -17,7 +17,6 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from sparsesync.control.core.member import Version
@@ -37,7 +36,7 @@ from sparsesync.engine.subscribe.sources import PullSource
 from sparsesync.engine.subscribe.tracks import Beliefs, Track
 from sparsesync.kernels.format import aligned
 from sparsesync.kernels.interface import OutOfMemory
-from sparsesync.kernels.views import Ints, Table
+from sparsesync.kernels.views import Ints, Mask, Table
 
 #: Rounds in a row that may bring nothing usable. Drift alone takes one.
 MAX_VAIN_ROUNDS = 3
@@ -256,9 +255,7 @@ class Transfer:
                 gate.trail.add(self.target, [change])
         return intact
 
-    def _arrive(
-        self, track: Track, segments: Ints, records: Table, good: npt.NDArray[np.bool_]
-    ) -> None:
+    def _arrive(self, track: Track, segments: Ints, records: Table, good: Mask) -> None:
         results = records["result"]
         rows, results = (
             (rows_of(segments), results) if good.all() else (segments[good], results[good])

@@ -17,7 +17,7 @@ from sparsesync.engine.transport.nixl.transport import NixlTransport
 from sparsesync.engine.transport.select import check_options, no_driver, select
 from sparsesync.engine.transport.tcp import TcpTransport
 from sparsesync.engine.transport.tickets import Attach, Denied, Side, TicketedTransport
-from sparsesync.engine.transport.ucx.driver import Worker
+from sparsesync.engine.transport.ucx.driver import UcxWorker
 from sparsesync.engine.transport.ucx.transport import UcxTransport
 
 __all__ = ["Attach", "Network", "attach"]
@@ -59,7 +59,7 @@ class Network:
         side = Side(self.access, self.silence_s, port, selection.rdma)
         transports: dict[str, Transport] = {}
         for name, driver in selection.drivers.items():
-            if isinstance(driver, Worker):
+            if isinstance(driver, UcxWorker):
                 transports[name] = UcxTransport(side, driver, device)
             else:
                 transports[name] = NixlTransport(side, driver, device)

@@ -20,7 +20,7 @@ from sparsesync.engine.transport.nixl.library import find_package as find_nixl
 from sparsesync.engine.transport.nixl.library import load as load_nixl
 from sparsesync.engine.transport.notices import log_once
 from sparsesync.engine.transport.ucx import driver, library, memory
-from sparsesync.engine.transport.ucx.driver import Worker
+from sparsesync.engine.transport.ucx.driver import UcxWorker
 from sparsesync.engine.transport.ucx.fabric import rdma_ports
 from sparsesync.engine.transport.ucx.route import is_rdma
 from sparsesync.engine.transport.ucx.settings import pci_address, settings_for
@@ -28,13 +28,13 @@ from sparsesync.engine.transport.ucx.settings import pci_address, settings_for
 TRANSPORTS = ("auto", "ucx", "nixl", "tcp")
 REQUIREMENTS = (None, "rdma", "gpudirect")
 
-Driver = Worker | Agent
+RdmaDriver = UcxWorker | Agent
 
 
 @dataclass(frozen=True)
-class Selection:
+class StartedDrivers:
     #: By the transport's name, best first.
-    drivers: dict[str, Driver]
+    drivers: dict[str, RdmaDriver]
     rdma: RdmaStatus
 
 
@@ -47,21 +47,21 @@ def check_options(transport: str, require: str | None) -> None:
         raise UsageError(f'require="{require}" needs UCX, which transport="tcp" rules out')
 
 
-def no_driver(reason: str) -> Selection:
-    return Selection({}, RdmaStatus(_active_ports(), (), reason))
+def no_driver(reason: str) -> StartedDrivers:
+    return StartedDrivers({}, RdmaStatus(_active_ports(), (), reason))
 
 
-async def start_driver(name: str, device: torch.device, *, only_rdma: bool = False) -> Driver:
+async def start_driver(name: str, device: torch.device, *, only_rdma: bool = False) -> RdmaDriver:
     """A driver on the running loop. `only_rdma` keeps UCX from choosing another path."""
     await asyncio.to_thread(driver.load if name == "ucx" else load_nixl)  # most of a second
     # With no verbs, that would leave UCX nothing to start with, and it would not say why.
     only_rdma = only_rdma and bool(_active_ports()) and _has_verbs(name)
     settings = await asyncio.to_thread(settings_for, pci_address(device), only_rdma, os.environ)
     memory.select_device(device)
-    return Worker(settings) if name == "ucx" else Agent(settings)
+    return UcxWorker(settings) if name == "ucx" else Agent(settings)
 
 
-async def select(transport: str, require: str | None, device: torch.device) -> Selection:
+async def select(transport: str, require: str | None, device: torch.device) -> StartedDrivers:
     """Raises only if the options rule TCP out, and nothing else can be had."""
     check_memory([device], require)
     drivers, obstacles = await _start_candidates(transport, require, device)
@@ -81,7 +81,7 @@ async def select(transport: str, require: str | None, device: torch.device) -> S
         if device.type == "cuda" and not memory.moves_cuda(drivers[name].resources):
             log_once(f"copying through host memory, because {_no_cuda(name)}")
     status = RdmaStatus(_active_ports(), with_rdma, obstacle)
-    return Selection({name: drivers[name] for name in kept}, status)
+    return StartedDrivers({name: drivers[name] for name in kept}, status)
 
 
 def check_route(route: Route, require: str | None, peer: str) -> None:
@@ -128,12 +128,12 @@ def why_no_rdma(name: str, resources: list[str]) -> str | None:
 
 async def _start_candidates(
     transport: str, require: str | None, device: torch.device
-) -> tuple[dict[str, Driver], dict[str, str]]:
+) -> tuple[dict[str, RdmaDriver], dict[str, str]]:
     """The drivers that started, and what keeps each candidate from RDMA."""
     names = [transport]
     if transport == "auto":
         names = ["ucx", "nixl"] if _active_ports() and find_nixl() else ["ucx"]
-    drivers: dict[str, Driver] = {}
+    drivers: dict[str, RdmaDriver] = {}
     obstacles = {}
     for name in names:
         try:
@@ -156,7 +156,7 @@ def _has_verbs(name: str) -> bool:
     return folder is None or library.has_verbs(folder)
 
 
-async def _close(drivers: Iterable[Driver]) -> None:
+async def _close(drivers: Iterable[RdmaDriver]) -> None:
     for one in drivers:
         await one.close()
 

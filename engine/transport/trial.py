@@ -65,7 +65,7 @@ class TrialEnd:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     peer: str
     route: Route
     bucket_bytes: int
@@ -81,15 +81,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
+class LaneTrial:
     network: Network
     device: torch.device
     bucket_bytes: int | None = None
     round_s: float = ROUND_S
 
-    async def listen(self, address: str, on_listening: Callable[[str], None]) -> Outcome:
+    async def listen(self, address: str, on_listening: Callable[[str], None]) -> TrialOutcome:
         """Send to the first peer that sees a trial through."""
-        done: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[TrialOutcome] = asyncio.get_running_loop().create_future()
         ready, turn = asyncio.Event(), asyncio.Lock()
 
         async def serve(channel: Channel, request: object) -> None:
@@ -114,7 +114,9 @@ class Trial:
             on_listening(reachable)
             return await done
 
-    async def connect(self, address: str, on_failure: Callable[[TransportError], None]) -> Outcome:
+    async def connect(
+        self, address: str, on_failure: Callable[[TransportError], None]
+    ) -> TrialOutcome:
         """Receive from the peer, once it listens. `on_failure` hears of each attempt that fails."""
         async with self.network.alone(self.device) as (_, transports):
             try:
@@ -138,7 +140,7 @@ class Trial:
 
     async def _send(
         self, channel: Channel, request: TrialRequest, transports: dict[str, Transport]
-    ) -> Outcome:
+    ) -> TrialOutcome:
         name = next((name for name in request.transports if name in transports), None)
         if name is None:
             offered, wanted = " or ".join(transports), " or ".join(request.transports[:4])
@@ -164,7 +166,7 @@ class Trial:
         ours = replace(ours, bytes_per_s=asked.bytes_per_s, is_exact=asked.is_exact)
         return _outcome(channel.peer, lane.route, nbytes, ours, asked)
 
-    async def _receive(self, channel: Channel, transports: dict[str, Transport]) -> Outcome:
+    async def _receive(self, channel: Channel, transports: dict[str, Transport]) -> TrialOutcome:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(channel.wait_closed)
             stack.callback(channel.close)
@@ -258,9 +260,11 @@ def port_bytes_per_s(route: Route, local_host: str) -> float | None:
     return sum(filter(None, rates)) or None
 
 
-def _outcome(peer: str, route: Route, nbytes: int, ours: TrialEnd, theirs: TrialEnd) -> Outcome:
+def _outcome(
+    peer: str, route: Route, nbytes: int, ours: TrialEnd, theirs: TrialEnd
+) -> TrialOutcome:
     has_ports = bool(ours.rdma.ports and theirs.rdma.ports)
-    return Outcome(
+    return TrialOutcome(
         peer,
         route,
         nbytes,

@@ -1,8 +1,8 @@
 """A call's segments as jobs on the device.
 
 An update names the same segments as the one before it, so what describes them stays on the device
-as a `Plan`. A call uploads only the columns that differ, such as counts, and `open_jobs` puts the
-two together. At the end `report_jobs` picks out the columns that the host needs.
+as a `SpanPlan`. A call uploads only the columns that differ, such as counts, and `open_jobs` puts
+the two together. At the end `report_jobs` picks out the columns that the host needs.
 
 A plan lives in the cache of its `Views`. When a tensor moves there are new views, and the old plans
 go with the old ones.
@@ -48,7 +48,7 @@ class Units:
         return Units(starts_of(counts), int(counts.sum()), int(counts.max()))
 
 
-class Plan:
+class SpanPlan:
     """Some segments of a table of spans, on the device."""
 
     def __init__(self, call: Call, views: Views) -> None:
@@ -63,16 +63,16 @@ class Plan:
         )
 
     @staticmethod
-    def of(call: Call, views: Views) -> Plan:
+    def of(call: Call, views: Views) -> SpanPlan:
         plans = views.cache.setdefault("plans", {})
 
-        def make() -> Plan:
+        def make() -> SpanPlan:
             room = MAX_COVERINGS * len(views.spans) - len(views)
             for age, (old, plan) in enumerate(reversed(list(plans.items())), 1):
                 room -= len(plan.lengths)
                 if room < 0 or age >= MAX_PLANS:
                     plans.pop(old, None)
-            return Plan(call, views)
+            return SpanPlan(call, views)
 
         # A hash of the whole listing would take ten times as long as comparing it.
         firsts, listing = views.segments["span"], views.segments.tobytes()
@@ -97,10 +97,10 @@ class Batch:
             other.dtype.itemsize == self._width and np.array_equal(views.lengths, other.lengths)
         ):
             raise ValueError("the two sides differ in their segments' lengths or elements' width")
-        self.plan = Plan.of(call, views)
+        self.plan = SpanPlan.of(call, views)
         self._sides = {"segment": self.plan.segments.data_ptr()}
         if other is not None:
-            self._sides["other"] = Plan.of(call, other).segments.data_ptr()
+            self._sides["other"] = SpanPlan.of(call, other).segments.data_ptr()
         self._columns = call.scratch(self._count, max(ASKS.itemsize, ANSWERS.itemsize))
 
         element, read = element_of(views.dtype), views if other is None else other

@@ -40,7 +40,7 @@ def _on_device(device: torch.device, nbytes: int | None = None) -> Iterator[None
         raise OutOfMemory(device, nbytes) from error
 
 
-class _Owner:
+class _BlockOwner:
     """Lives for as long as anything refers to its block."""
 
 
@@ -49,7 +49,7 @@ def block(device: torch.device, nbytes: int) -> torch.Tensor:
     import cupy
 
     with _on_device(device, nbytes):
-        address, owner = cupy.cuda.runtime.malloc(nbytes), _Owner()
+        address, owner = cupy.cuda.runtime.malloc(nbytes), _BlockOwner()
         # Any thread may drop the last view. CuPy would free it in that thread's capture mode.
         weakref.finalize(owner, _free, device, address).atexit = False
         memory = cupy.cuda.UnownedMemory(address, nbytes, owner, device.index)

@@ -4,7 +4,7 @@ import torch
 import sparsesync
 from sparsesync.bench.codec import try_encoder
 from sparsesync.bench.encoders import Fireworks, IndexValue, encoders_for
-from sparsesync.bench.model import Model, Spec
+from sparsesync.bench.model import ModelSpec, Spec
 from sparsesync.bench.stages import Stages
 from sparsesync.kernels.format import Form
 from support.command import invoke, invoke_json
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 def pair(dtype, density):
     """Random bits, so NaNs too, with a small tensor of another dtype beside the main one."""
     specs = [Spec("a", (40, 1000), dtype), Spec("b", (16,), "uint8")]
-    old, dice = Model.zeros(specs, CPU), torch.Generator().manual_seed(0)
+    old, dice = ModelSpec.zeros(specs, CPU), torch.Generator().manual_seed(0)
     old.buffer.random_(generator=dice)
     new = old.clone()
     changed = torch.rand(len(new.buffer), generator=dice) < density
@@ -29,7 +29,7 @@ def test_every_encoder_is_exact(dtype, density):
     old, new = pair(dtype, density)
     for name, encoder in encoders_for(CPU)[0].items():
         if not isinstance(encoder, Fireworks):
-            target = Model.zeros(old.specs, CPU)
+            target = ModelSpec.zeros(old.specs, CPU)
             try_encoder(name, encoder, old, new, target)
             assert torch.equal(target.buffer, new.buffer)
     for form in Form.COMPACT, Form.PLAIN:

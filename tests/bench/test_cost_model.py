@@ -9,7 +9,7 @@ import pytest
 
 import sparsesync
 from sparsesync.bench import calibration, cost_model, gpu_figures, what_if
-from sparsesync.bench.cost_model import Device, Overheads, Pool, Trainer
+from sparsesync.bench.cost_model import DeviceCosts, ModelledPool, ModelledTrainer, Overheads
 from sparsesync.engine import trace
 from support import command
 
@@ -18,7 +18,7 @@ SMALL = "--size", "4MB", "--rounds", "1"
 
 def device(kind="cpu", overheads=None, **measures):
     table = dict.fromkeys(cost_model.MEASURES, (0, 0)) | measures
-    return Device(kind, dict.fromkeys(cost_model.FORMS, table), overheads or Overheads())
+    return DeviceCosts(kind, dict.fromkeys(cost_model.FORMS, table), overheads or Overheads())
 
 
 def predict(trainer, *pools, **options):
@@ -27,44 +27,46 @@ def predict(trainer, *pools, **options):
 
 def test_a_sync_is_the_slowest_stage_plus_the_commit():
     costs = device(capture=(1e-10, 0), unpack=(2e-10, 0), commit=(0, 1e-8), wire_bytes=(0, 1))
-    trainer = Trainer(costs)
-    fast, slow = predict(trainer, Pool(None), Pool(1e7, round_trip_s=1))
+    trainer = ModelledTrainer(costs)
+    fast, slow = predict(trainer, ModelledPool(None), ModelledPool(1e7, round_trip_s=1))
     assert fast.seconds == pytest.approx(2 + 0.5, rel=0.01)
     assert slow.seconds == pytest.approx(40 + 0.5 + 2, rel=0.01)
     assert (fast.bottleneck, slow.bottleneck) == ("the engines' kernels", "the link")
-    (crowded,) = predict(trainer, Pool(None), cores=1)
+    (crowded,) = predict(trainer, ModelledPool(None), cores=1)
     assert (crowded.seconds, crowded.bottleneck) == (pytest.approx(3.5), "the shared cores")
-    (shared,) = predict(trainer, Pool(1e7, engines=3))
+    (shared,) = predict(trainer, ModelledPool(1e7, engines=3))
     assert shared.seconds == pytest.approx(120.5, rel=0.01)
 
 
 def test_plain_packs_first_unless_its_link_is_slow():
-    trainer = Trainer(device(pack=(1e-10, 0), wire_bytes=(0, 1)))
-    both = predict(trainer, Pool(None, "plain"), Pool(None))
+    trainer = ModelledTrainer(device(pack=(1e-10, 0), wire_bytes=(0, 1)))
+    both = predict(trainer, ModelledPool(None, "plain"), ModelledPool(None))
     assert [one.seconds for one in both] == pytest.approx([1, 2], rel=0.02)
-    _, compact = predict(trainer, Pool(1e6, "plain"), Pool(None))
+    _, compact = predict(trainer, ModelledPool(1e6, "plain"), ModelledPool(None))
     assert compact.seconds < 1.1
 
 
 def test_ranks_divide_the_kernels_and_multiply_the_links():
     kernels = {"capture": (1e-10, 0), "commit": (1e-10, 0)}
-    (ideal,) = predict(Trainer(device("cuda", **kernels), 100), Pool(None, ranks=10))
+    (ideal,) = predict(
+        ModelledTrainer(device("cuda", **kernels), 100), ModelledPool(None, ranks=10)
+    )
     assert ideal.seconds == pytest.approx(0.01 + 0.1)
     costs = device("cuda", Overheads(engine_call_s=0.003, link_s=0.001), **kernels)
-    (real,) = predict(Trainer(costs, 100), Pool(None, ranks=10))
+    (real,) = predict(ModelledTrainer(costs, 100), ModelledPool(None, ranks=10))
     assert real.seconds == pytest.approx(ideal.seconds + 100 * 0.004, rel=0.01)
     assert real.bottleneck == "the engines' Python"
 
 
 def test_all_pools_share_the_trainers_nics():
-    trainer = Trainer(device(wire_bytes=(0, 1)), bits_per_s=4e8)
-    for found in predict(trainer, Pool(None, engines=3), Pool(None)):
+    trainer = ModelledTrainer(device(wire_bytes=(0, 1)), bits_per_s=4e8)
+    for found in predict(trainer, ModelledPool(None, engines=3), ModelledPool(None)):
         assert (found.seconds, found.bottleneck) == (pytest.approx(4), "the trainer's NICs")
 
 
 def test_a_pool_behind_a_slow_link_leaves_the_trainers_nics_to_the_others():
-    trainer = Trainer(device(wire_bytes=(0, 1)), bits_per_s=5e8)
-    near, far = predict(trainer, Pool(None), Pool(1e8, engines=100))
+    trainer = ModelledTrainer(device(wire_bytes=(0, 1)), bits_per_s=5e8)
+    near, far = predict(trainer, ModelledPool(None), ModelledPool(1e8, engines=100))
     assert (near.seconds, far.seconds) == pytest.approx((4e8 / (5e8 - 1e8), 400), rel=0.01)
 
 

@@ -14,9 +14,9 @@ from safetensors.torch import save_file
 
 import sparsesync
 from sparsesync.bench import links, sync
-from sparsesync.bench.cases import METHODS, Case, Entry
+from sparsesync.bench.cases import METHODS, Case, CaseEntry
 from sparsesync.bench.meters import Meter
-from sparsesync.bench.workload import Source
+from sparsesync.bench.workload import WorkloadSpec
 from sparsesync.bench.world import Place, launched, meet
 from support.command import (
     assert_ended,
@@ -136,7 +136,7 @@ def test_a_rollout_with_wrong_bits_gives_no_time(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     world = meet(Place(0, 1, 0, f"file://{tmp_path}/meeting", "127.0.0.1"), "cpu", None)
     try:
-        entry = Entry("careless", "broadcast", Source("dense-8b", 100_000))
+        entry = CaseEntry("careless", "broadcast", WorkloadSpec("dense-8b", 100_000))
         contender = sync.Contender(
             world, Case("", [entry], 1), entry, sync.Feed(world, entry.source)
         )

@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 import sparsesync
 from sparsesync.bench import changes, units
 from sparsesync.bench.figures import paired, percentile
-from sparsesync.bench.model import Model, Spec, nbytes_of
+from sparsesync.bench.model import ModelSpec, Spec, nbytes_of
 from sparsesync.bench.shapes import scaled
-from sparsesync.bench.workload import Source, back_and_forth, last_step, open_workload
+from sparsesync.bench.workload import WorkloadSpec, back_and_forth, last_step, open_workload
 from support.command import invoke, invoke_json
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def test_the_simulation_resembles_a_real_run():
 
 @pytest.mark.parametrize("density", [0.002, 0.01, 0.3])
 def test_the_simulation_has_the_density_asked_for(density):
-    old, new = last_step(open_workload(Source(**SMALL, density=density)), CPU)
+    old, new = last_step(open_workload(WorkloadSpec(**SMALL, density=density)), CPU)
     assert changes.profile(old, new).density == pytest.approx(density, rel=0.12)
 
 
@@ -50,13 +50,13 @@ def test_shapes_keep_their_tensor_count_at_any_size():
 
 
 def test_variations_keep_what_they_do_not_vary():
-    _, plain = last_step(open_workload(Source(**SMALL)), CPU)
-    _, tripled = last_step(open_workload(Source(**SMALL, copies=3)), CPU)
+    _, plain = last_step(open_workload(WorkloadSpec(**SMALL)), CPU)
+    _, tripled = last_step(open_workload(WorkloadSpec(**SMALL, copies=3)), CPU)
     assert torch.equal(tripled.buffer, plain.buffer.repeat(3))
-    _, recut = last_step(open_workload(Source(**SMALL, tensors=1000)), CPU)
+    _, recut = last_step(open_workload(WorkloadSpec(**SMALL, tensors=1000)), CPU)
     assert len(recut.tensors) == 1000
     assert recut.hash() == plain.hash()
-    old, new = last_step(open_workload(Source(**SMALL, scrambled=True)), CPU)
+    old, new = last_step(open_workload(WorkloadSpec(**SMALL, scrambled=True)), CPU)
     for name, tensor in old.tensors.items():
         assert (tensor.view(torch.int16) != new.tensors[name].view(torch.int16)).all()
 
@@ -67,7 +67,7 @@ def test_the_walk_moves_one_step_at_a_time():
 
 
 def test_entropy_of_a_known_step():
-    old = Model([Spec("w", (4096,), "bfloat16")], torch.ones(4096).bfloat16().view(torch.uint8))
+    old = ModelSpec([Spec("w", (4096,), "bfloat16")], torch.ones(4096).bfloat16().view(torch.uint8))
     old.tensors["w"][2048:] = 4
     new = old.clone()
     new.words[:1024] += 1
@@ -81,7 +81,7 @@ def test_steps_are_in_natural_order_and_may_be_sharded(tmp_path):
         for name in "ab":
             path = tmp_path / f"step-{step}/{name}.safetensors"
             save_file({name: torch.full((3,), step)}, path)
-    old, new = last_step(open_workload(Source(str(tmp_path))), CPU)
+    old, new = last_step(open_workload(WorkloadSpec(str(tmp_path))), CPU)
     assert (old.tensors["b"].tolist(), new.tensors["a"].tolist()) == ([9] * 3, [10] * 3)
 
 

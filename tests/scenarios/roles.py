@@ -27,8 +27,8 @@ from sparsesync.bindings.api import relay
 from sparsesync.bindings.checkpoints import stores
 from sparsesync.control.net.access import Access
 from sparsesync.control.net.hub import listen_alone
-from sparsesync.engine.runtime import Call, Runtime
-from sparsesync.engine.subscribe.receiver import Receiver
+from sparsesync.engine.runtime import LoopCall, Runtime
+from sparsesync.engine.subscribe.receiver import BucketReceiver
 from support.actors import Rows, advertising, flip_a_bit, join_group, part
 from support.syncing import zeros
 
@@ -95,7 +95,7 @@ def _awaits(coroutine):
 
 def _damaging(chance):
     """A patch that flips a bit in this share of the buckets, as they leave the transport."""
-    start, rng = Receiver.__init__, random.Random(0)
+    start, rng = BucketReceiver.__init__, random.Random(0)
 
     class Frayed:
         def __init__(self, lane):
@@ -109,7 +109,7 @@ def _damaging(chance):
     def frayed(receiver, inlet, *args):
         start(receiver, replace(inlet, lanes=[Frayed(lane) for lane in inlet.lanes]), *args)
 
-    return mock.patch.object(Receiver, "__init__", frayed)
+    return mock.patch.object(BucketReceiver, "__init__", frayed)
 
 
 def _joined(stack, group):
@@ -232,14 +232,14 @@ class Engine:
 
     def cancelled_update(self, timeout_s, delay_s):
         """As asyncio's cancellation or Ctrl-C would end it."""
-        result = Call.result
+        result = LoopCall.result
 
         def impatient(call):
             if not concurrent.futures.wait([call._future], delay_s).done:
                 call._cancel()
             return result(call)
 
-        with mock.patch.object(Call, "result", impatient):
+        with mock.patch.object(LoopCall, "result", impatient):
             return self.update(timeout_s)
 
     def suspended_update(self, timeout_s, delay_s):

@@ -115,7 +115,7 @@ class Group:
 @contextlib.contextmanager
 def installed(world):
     rng, loop, network = world.rng, world.loop, world.network
-    real = SimpleNamespace(group=groups.Group, capture=History.capture, refresh=commit.refresh)
+    real = SimpleNamespace(group=groups.RankGroup, capture=History.capture, refresh=commit.refresh)
 
     async def transports(_, device, port=0):
         return {"tcp": Transport(network, port)}
@@ -144,7 +144,7 @@ def installed(world):
         channel.dial: network.dial,
         objects.aside: aside,
         runtime.Runtime: Runtime,
-        groups.Group: lambda group: group or real.group(None),
+        groups.RankGroup: lambda group: group or real.group(None),
         threads.after_last_thread: lambda work: None,
         commit.refresh: refresh,
         atexit: SimpleNamespace(register=id, unregister=id),

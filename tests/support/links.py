@@ -9,7 +9,7 @@ import psutil
 
 from sparsesync.bindings.cli import doctor_link
 from sparsesync.control.net import host
-from sparsesync.engine.transport.trial import Trial
+from sparsesync.engine.transport.trial import LaneTrial
 from sparsesync.engine.transport.ucx import strangers
 
 
@@ -23,7 +23,9 @@ def try_each_transport(side, address, variables):
         time.sleep(0.01)
     results, opened = {}, []
     for port, transport in enumerate(["ucx", "nixl", "tcp"], 7000):
-        with mock.patch.object(doctor_link, "Trial", functools.partial(Trial, round_s=0.01)):
+        with mock.patch.object(
+            doctor_link, "LaneTrial", functools.partial(LaneTrial, round_s=0.01)
+        ):
             report = doctor_link.examine_link(
                 f"{address if side else '[::]'}:{port}",
                 listening=not side,

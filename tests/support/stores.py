@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import sparsesync
-from sparsesync.engine.store.manifest import ENTRY, Manifest, Name
+from sparsesync.engine.store.manifest import ENTRY, Name, PackManifest
 from support.syncing import TIMEOUT, assert_same, clone, step, zeros
 
 ROOT = Path(__file__).parents[2]
@@ -80,7 +80,7 @@ def flip(path, place=None):
 
 def lie_about(manifest_path):
     """Damage a body, and give it checksums to match."""
-    manifest, part = Manifest.from_bytes(manifest_path.read_bytes()), parts(manifest_path)[0]
+    manifest, part = PackManifest.from_bytes(manifest_path.read_bytes()), parts(manifest_path)[0]
     entries = np.frombuffer(manifest.entries, ENTRY).copy()
     start, size = int(entries["offset"][0]), int(entries["record"]["size"][0])
     flip(part, start + size // 2)

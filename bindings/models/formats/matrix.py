@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from sparsesync.bindings.models.described import Entry
+from sparsesync.bindings.models.described import ShardEntry
 from sparsesync.bindings.models.formats.format import Format
 from sparsesync.bindings.models.windows import Index
 
@@ -23,10 +23,10 @@ _BAND = 1 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class MatrixBox:
     """A box of the matrix, after any transposition, and where to read it."""
 
-    entry: Entry
+    entry: ShardEntry
     box: Ranges
 
 
@@ -38,17 +38,17 @@ class Matrix:
     dtype: torch.dtype
     #: A length for every dimension.
     block: Index
-    parts: tuple[Part, ...]
+    parts: tuple[MatrixBox, ...]
 
     @staticmethod
-    def of(entries: Sequence[Entry], format: Format) -> Matrix:
+    def of(entries: Sequence[ShardEntry], format: Format) -> Matrix:
         def turned(index: Index) -> Index:
             return (*index[:-2], index[-1], index[-2]) if format.is_transposed else index
 
         parts = []
         for entry in entries:
             sides = zip(turned(entry.piece.offset), turned(entry.piece.size), strict=True)
-            parts.append(Part(entry, tuple(range(at, at + size) for at, size in sides)))
+            parts.append(MatrixBox(entry, tuple(range(at, at + size) for at, size in sides)))
         first = entries[0]
         shape = turned(first.shape)
         tall, wide = format.block
@@ -57,7 +57,7 @@ class Matrix:
         return Matrix(first.name, format, shape, dtype, block, tuple(parts))
 
     @property
-    def held(self) -> list[Part]:
+    def held(self) -> list[MatrixBox]:
         return [part for part in self.parts if volume(part.box)]
 
     @property
@@ -70,12 +70,12 @@ class Matrix:
         """The number of blocks along each dimension."""
         return tuple(-(-whole // side) for whole, side in zip(self.shape, self.block, strict=True))
 
-    def touched(self, part: Part) -> Ranges:
+    def touched(self, part: MatrixBox) -> Ranges:
         """The blocks in which the box has an element."""
         sides = zip(part.box, self.block, strict=True)
         return tuple(range(along.start // side, -(-along.stop // side)) for along, side in sides)
 
-    def owned(self, part: Part) -> Ranges:
+    def owned(self, part: MatrixBox) -> Ranges:
         """The blocks whose first element is in the box."""
         return tuple(map(starts_in, part.box, self.block))
 
@@ -99,7 +99,7 @@ class Matrix:
                     return False
         return True
 
-    def peaks(self, part: Part, weights: torch.Tensor) -> torch.Tensor:
+    def peaks(self, part: MatrixBox, weights: torch.Tensor) -> torch.Tensor:
         """The box's largest magnitude in each block that it touches."""
         peaks = weights.new_empty([len(along) for along in self.touched(part)])
         # Magnitudes order as their bits do, and as integers a NaN wins on every backend.

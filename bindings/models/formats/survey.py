@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from sparsesync.bindings.models.formats.matrix import BITS, Matrix, Part, Ranges
+from sparsesync.bindings.models.formats.matrix import BITS, Matrix, MatrixBox, Ranges
 from sparsesync.bindings.models.formats.strips import Strip, maximize
 from sparsesync.bindings.models.windows import Index
 
-Read = Callable[[Matrix, Part], torch.Tensor]
+ReadBox = Callable[[Matrix, MatrixBox], torch.Tensor]
 
 #: A kept scale may clip a peak by this much. FP8 rounds its largest values by more.
 _MOST_GROWTH = 1 + 1 / 32
@@ -71,7 +71,9 @@ class _Strips:
     def tensors(self) -> list[torch.Tensor]:
         return [*(bits for _, bits in self._peaks), self._seam_bits]
 
-    def offer(self, matrix: Matrix, part: Part, weights: torch.Tensor, peaks: torch.Tensor) -> None:
+    def offer(
+        self, matrix: Matrix, part: MatrixBox, weights: torch.Tensor, peaks: torch.Tensor
+    ) -> None:
         for strip, bits in self._peaks:
             strip.offer(bits, matrix.touched(part), peaks)
         self._seam.offer(self._seam_bits, part.box, weights)
@@ -108,7 +110,7 @@ class Survey:
 
 def survey(
     matrices: Mapping[str, Matrix],
-    read: Read,
+    read: ReadBox,
     shared: Shared,
     group: dist.ProcessGroup | None,
     *,

@@ -14,14 +14,14 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 
-from sparsesync.bindings.models.described import Described, Entry, computed, described
+from sparsesync.bindings.models.described import Described, ShardEntry, computed, described
 from sparsesync.bindings.models.formats.format import Format
-from sparsesync.bindings.models.formats.matrix import Matrix, Part, Ranges, starts_in, within
+from sparsesync.bindings.models.formats.matrix import Matrix, MatrixBox, Ranges, starts_in, within
 from sparsesync.bindings.models.formats.strips import maximize
 from sparsesync.bindings.models.formats.survey import Cuts, Shared, Survey, survey
 from sparsesync.bindings.models.windows import Index, Piece
 from sparsesync.control.errors import UsageError, listing
-from sparsesync.engine.groups import Group
+from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.memory.weights import Shard, Weights
 
 #: Gives the format for a tensor's name and shape, or None to serve it as it is.
@@ -31,13 +31,13 @@ _NONE_CHOSEN = "no tensor's name matches those that are to be quantized"
 
 
 @dataclass(frozen=True)
-class _Holding:
+class _HeldMatrices:
     matrices: int
     shared: Shared
 
 
 @dataclass(frozen=True)
-class _Samples:
+class _FormatProbe:
     """What a format makes of a block of ones, which shows the dtypes that it stores."""
 
     values: torch.Tensor
@@ -45,12 +45,12 @@ class _Samples:
     overall: torch.Tensor | None
 
     @staticmethod
-    def of(matrix: Matrix) -> _Samples:
+    def of(matrix: Matrix) -> _FormatProbe:
         format, ones = matrix.format, torch.ones(1, 1, 1, 2, dtype=matrix.dtype, device="cpu")
         has_family = format.family(matrix.name) is not None
         overall = format.overall_scale(ones[0, 0, 0, 0]) if has_family else None
         scales = format.scales(ones[..., :1], overall)
-        return _Samples(format.values(ones, scales, overall), scales, overall)
+        return _FormatProbe(format.values(ones, scales, overall), scales, overall)
 
 
 class Quantized(Weights):
@@ -106,7 +106,7 @@ class Quantized(Weights):
         self._survey = found
         self._surveys += 1
 
-    def _matrices(self, entries: list[Entry]) -> dict[str, Matrix]:
+    def _matrices(self, entries: list[ShardEntry]) -> dict[str, Matrix]:
         by_name = defaultdict(list)
         for entry in entries:
             by_name[entry.name].append(entry)
@@ -146,7 +146,9 @@ class Quantized(Weights):
         cuts = {name: found for name, matrix in matrices.items() if (found := Cuts.of(matrix))}
         families = {m.format.family(name) for name, m in matrices.items()}
         mine = Shared(cuts, tuple(family for family in families if family is not None))
-        ranks = Group(self._group).gather(_Holding, lambda: _Holding(len(matrices), mine))
+        ranks = RankGroup(self._group).gather(
+            _HeldMatrices, lambda: _HeldMatrices(len(matrices), mine)
+        )
         if not any(rank.matrices for rank in ranks):
             raise UsageError(_NONE_CHOSEN)
         joined: dict[str, Cuts] = {}
@@ -166,7 +168,7 @@ class Quantized(Weights):
         return least == self._surveys
 
     def _shards_of(self, matrix: Matrix) -> Iterator[Shard]:
-        samples, names = _Samples.of(matrix), matrix.format.names(matrix.name)
+        samples, names = _FormatProbe.of(matrix), matrix.format.names(matrix.name)
         for part in matrix.parts:
             for columns, shape, box in _stored_boxes(matrix, part):
                 make = functools.partial(self._values, matrix, part, columns, samples.values.dtype)
@@ -178,11 +180,11 @@ class Quantized(Weights):
                 make = functools.partial(self._served_overall, matrix, part)
                 yield _shard(part, names[2], shape, tuple(map(range, shape)), samples.overall, make)
 
-    def _read(self, matrix: Matrix, part: Part) -> torch.Tensor:
+    def _read(self, matrix: Matrix, part: MatrixBox) -> torch.Tensor:
         weights = self._inner.read(part.entry).to(matrix.dtype)
         return weights.mT if matrix.format.is_transposed else weights
 
-    def _peaks(self, matrix: Matrix, part: Part, weights: torch.Tensor | None) -> torch.Tensor:
+    def _peaks(self, matrix: Matrix, part: MatrixBox, weights: torch.Tensor | None) -> torch.Tensor:
         peaks, key = self._survey.peaks, (matrix.name, part.box)
         if key not in peaks:
             peaks[key] = matrix.peaks(
@@ -198,19 +200,19 @@ class Quantized(Weights):
         return matrix.format.overall_scale(peak).to(device)
 
     @torch.no_grad()
-    def _served_overall(self, matrix: Matrix, part: Part) -> torch.Tensor:
+    def _served_overall(self, matrix: Matrix, part: MatrixBox) -> torch.Tensor:
         overall = self._overall(matrix, self._peaks(matrix, part, None).device)
         assert overall is not None
         return overall
 
     @torch.no_grad()
-    def _owned_scales(self, matrix: Matrix, part: Part) -> torch.Tensor:
+    def _owned_scales(self, matrix: Matrix, part: MatrixBox) -> torch.Tensor:
         peaks = self._peaks(matrix, part, None)[within(matrix.owned(part), matrix.touched(part))]
         return matrix.format.scales(peaks, self._overall(matrix, peaks.device))
 
     @torch.no_grad()
     def _values(
-        self, matrix: Matrix, part: Part, columns: range, dtype: torch.dtype
+        self, matrix: Matrix, part: MatrixBox, columns: range, dtype: torch.dtype
     ) -> torch.Tensor:
         """Of the box's rows in `columns`, the last of which may be a seam just past the box."""
         weights, box = self._read(matrix, part), (*part.box[:-1], columns)
@@ -224,7 +226,7 @@ class Quantized(Weights):
         return matrix.values(box, weights, matrix.format.scales(peaks, overall), overall, dtype)
 
 
-def _stored_boxes(matrix: Matrix, part: Part) -> Iterator[tuple[range, Index, Ranges]]:
+def _stored_boxes(matrix: Matrix, part: MatrixBox) -> Iterator[tuple[range, Index, Ranges]]:
     """The part's values as boxes: each one's columns of weights, the stored shape, and the box."""
     packing = 2 if matrix.format.is_packed else 1
     stored, rows = starts_in(part.box[-1], packing), part.box[:-1]
@@ -249,7 +251,7 @@ def _stored_boxes(matrix: Matrix, part: Part) -> Iterator[tuple[range, Index, Ra
 
 
 def _shard(
-    part: Part,
+    part: MatrixBox,
     name: str,
     shape: Index,
     box: Ranges,

@@ -180,7 +180,7 @@ class Agent:
             raise TransportError(f"NIXL could not {purpose}: {error}") from None
 
 
-class Connection:
+class LaneEndpoint:
     """An endpoint that belongs to one lane, so that stopping its reads stops no other's.
 
     NIXL keeps one endpoint for each name, so the peer is loaded under a name made up for this.
@@ -209,7 +209,7 @@ class Connection:
             local = owner._extent(buffer.data_ptr(), buffer.numel(), _gpu_of(buffer))
             remote = owner._extent(address, buffer.numel(), key.gpu)
             read = owner._bindings.NIXL_READ
-            return _Read(owner, owner._agent.createXferReq(read, local, remote, self._name))
+            return _PendingRead(owner, owner._agent.createXferReq(read, local, remote, self._name))
 
     def try_read(self, buffer: torch.Tensor, key: Key) -> TrialRead:
         """Read from the start of the allocation that this connection was made with."""
@@ -249,7 +249,7 @@ class Connection:
         self._keys[key.number] = key
 
 
-class _Read:
+class _PendingRead:
     def __init__(self, owner: Agent, handle: int) -> None:
         self._owner, self._handle = owner, handle
         try:

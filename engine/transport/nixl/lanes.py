@@ -24,7 +24,7 @@ from sparsesync.control.errors import TransportError
 from sparsesync.control.net.channel import Channel
 from sparsesync.control.tasks import finished
 from sparsesync.engine.transport.interface import Route, check_call
-from sparsesync.engine.transport.nixl.agent import Agent, Connection, Key, ReadRequest
+from sparsesync.engine.transport.nixl.agent import Agent, Key, LaneEndpoint, ReadRequest
 from sparsesync.engine.transport.nixl.inner_ucx import TrialRead
 from sparsesync.engine.transport.tickets import Failed, expect
 from sparsesync.engine.transport.ucx.route import route_of_read
@@ -59,7 +59,7 @@ class Intact:
 
 
 @dataclass(eq=False)
-class _Call:
+class _LaneCall:
     buffer: torch.Tensor
     #: The reason for its failure, if any.
     done: asyncio.Future[str | None]
@@ -73,7 +73,7 @@ class _End:
         self.route = Route("nixl")
         self._agent, self._channel = agent, channel
         self._failure: str | None = None
-        self._calls: deque[_Call] = deque()
+        self._calls: deque[_LaneCall] = deque()
         self._watcher = asyncio.create_task(self._watch())
 
     async def send(self, buffer: torch.Tensor) -> None:
@@ -93,10 +93,10 @@ class _End:
             self._channel.close()
             self._wind_up()
 
-    def _begin(self, buffer: torch.Tensor) -> _Call:
+    def _begin(self, buffer: torch.Tensor) -> _LaneCall:
         if self._failure is not None:
             raise TransportError(self._failure)
-        self._calls.append(_Call(buffer, asyncio.get_running_loop().create_future()))
+        self._calls.append(_LaneCall(buffer, asyncio.get_running_loop().create_future()))
         return self._calls[-1]
 
     async def _wait(self, done: asyncio.Future[str | None]) -> None:
@@ -172,7 +172,7 @@ class ReceivingEnd(_End):
         self._offers: deque[Readable] = deque()
         self._started = self._reported = 0
         #: The last is in use. Earlier ones are closed when no read is in flight.
-        self._connections: list[Connection] = []
+        self._connections: list[LaneEndpoint] = []
         self._trial: TrialRead | None = None
         self._give_up_s = math.inf
 
@@ -214,7 +214,7 @@ class ReceivingEnd(_End):
         if offer.length != buffer.numel():
             raise TransportError(f"{offer.length} bytes were sent to a buffer of {buffer.numel()}")
         if not self._connections or not self._connections[-1].can_take(offer.key):
-            self._connections.append(Connection(self._agent, offer.key))
+            self._connections.append(LaneEndpoint(self._agent, offer.key))
         if self._trial is None:
             self._trial = self._connections[-1].try_read(buffer, offer.key)
             return self._trial

@@ -41,7 +41,9 @@ NO_PATH = "UCX has no path to the peer: do the two share a fabric, or a network 
 IN_PLACE_BYTES = 8192
 
 _MEMORY_EVENTS = 0b11 << 16 | 0b11 << 20  # UCM_EVENT_VM_* and UCM_EVENT_MEM_TYPE_*
-_abandoned: list[_Request] = []  # Requests that UCX never completed: their buffers must not move.
+_abandoned: list[
+    _PendingRequest
+] = []  # Requests that UCX never completed: their buffers must not move.
 _watched: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -125,13 +127,13 @@ def _as_array(buffer: torch.Tensor) -> Any:
 
 
 @dataclass(eq=False)
-class _Request:
+class _PendingRequest:
     handle: Any
     buffer: torch.Tensor
     done: asyncio.Future[str | None]  # the reason for failure, if any
 
 
-class Worker:
+class UcxWorker:
     """A UCX context and its one worker."""
 
     def __init__(self, settings: Mapping[str, str]) -> None:
@@ -232,11 +234,11 @@ _SINK = torch.empty(1, dtype=torch.uint8, device="cpu")
 class Endpoint:
     """One connection. Any failure, and the cancellation of any call, closes it for good."""
 
-    def __init__(self, worker: Worker, handle: Any) -> None:
+    def __init__(self, worker: UcxWorker, handle: Any) -> None:
         self._owner = worker
         self._core = worker._core
         self._handle = handle
-        self._requests: list[_Request] = []
+        self._requests: list[_PendingRequest] = []
         self._give_up_at = math.inf
         self.failure: str | None = None
         self.on_tick: Callable[[], None] | None = None
@@ -297,7 +299,7 @@ class Endpoint:
         try:
             arguments = _as_array(buffer), self._core.UCXXTag(tag)
             self._requests.append(
-                _Request(getattr(self._handle, operation)(*arguments), buffer, done)
+                _PendingRequest(getattr(self._handle, operation)(*arguments), buffer, done)
             )
         except (self._core.UCXError, ValueError) as error:
             self.abort(f"UCX refused a buffer: {error}")

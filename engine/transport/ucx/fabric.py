@@ -11,7 +11,7 @@ SYSFS = Path("/sys")
 
 
 @dataclass(frozen=True)
-class Port:
+class RdmaPort:
     name: str  # as UCX spells it: "mlx5_0:1"
     state: str  # "ACTIVE", "DOWN", "INIT", ...
     link_layer: str  # "InfiniBand" or "Ethernet"
@@ -29,13 +29,13 @@ class Port:
         return float(gigabits[0]) * 1e9 / 8 or None if gigabits else None
 
 
-def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:
+def rdma_ports(sysfs: Path = SYSFS) -> list[RdmaPort]:
     ports = []
     for port in sorted(sysfs.glob("class/infiniband/*/ports/*")):
         adapter = port.parent.parent
         driver = adapter / "device/driver"
         ports.append(
-            Port(
+            RdmaPort(
                 name=f"{adapter.name}:{port.name}",
                 state=_read(port / "state").rpartition(" ")[2],  # "4: ACTIVE"
                 link_layer=_read(port / "link_layer"),
@@ -47,7 +47,9 @@ def rdma_ports(sysfs: Path = SYSFS) -> list[Port]:
     return ports
 
 
-def nearest_ports(ports: list[Port], gpu_address: str | None, sysfs: Path = SYSFS) -> list[Port]:
+def nearest_ports(
+    ports: list[RdmaPort], gpu_address: str | None, sysfs: Path = SYSFS
+) -> list[RdmaPort]:
     """The active ports that tie for the shortest way to the GPU at a PCI address.
 
     A NIC behind the GPU's own switch reads its memory without crossing the root complex, which
@@ -59,7 +61,7 @@ def nearest_ports(ports: list[Port], gpu_address: str | None, sysfs: Path = SYSF
         return active
     gpu = link.resolve()
 
-    def nearness(port: Port) -> tuple[int, bool]:
+    def nearness(port: RdmaPort) -> tuple[int, bool]:
         shared_bridges = len(Path(os.path.commonpath([gpu, port.location])).parts)
         on_a_bus = port.location.is_relative_to(sysfs.resolve() / "devices")
         same_socket = _read(port.location / "numa_node") == _read(gpu / "numa_node")

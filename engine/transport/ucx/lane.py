@@ -20,7 +20,7 @@ from sparsesync.control.errors import TransportError
 from sparsesync.control.net.channel import Channel
 from sparsesync.engine.transport.interface import Route, check_call
 from sparsesync.engine.transport.tickets import Failed, expect
-from sparsesync.engine.transport.ucx.driver import Endpoint, Worker
+from sparsesync.engine.transport.ucx.driver import Endpoint, UcxWorker
 from sparsesync.engine.transport.ucx.route import route_of
 
 LINK_BITS, NUMBER_BITS, LENGTH_BITS = 24, 16, 24
@@ -49,7 +49,7 @@ class UcxLane:
 
     def __init__(
         self,
-        worker: Worker,
+        worker: UcxWorker,
         endpoint: Endpoint,
         channel: Channel,
         links: tuple[int, int],

@@ -18,18 +18,18 @@ _MAGIC_BYTES = 8  # A peer sends its request right behind these.
 _TCP_INFO = struct.Struct("B51xI72xQ")  # state, ms since data last came, bytes received
 _ESTABLISHED, _LISTENING = 1, 10
 
-Place = tuple[str, int]
+HostAndPort = tuple[str, int]
 
 
 class _Socket(NamedTuple):
     descriptor: int
-    place: Place
+    place: HostAndPort
     state: int
     quiet_ms: int
     received: int
 
 
-def listening() -> set[Place]:
+def listening() -> set[HostAndPort]:
     """Where this process accepts connections."""
     return {found.place for found in _sockets() if found.state == _LISTENING}
 
@@ -40,7 +40,7 @@ class PortGuard:
     It runs on the worker's own thread, so UCX cannot close a descriptor while it is looked at.
     """
 
-    def __init__(self, before: set[Place], address: bytes) -> None:
+    def __init__(self, before: set[HostAndPort], address: bytes) -> None:
         self.places = {p for p in listening() - before if p[1].to_bytes(2, "big") in address}
         self._timer = asyncio.get_running_loop().call_later(CHECK_S, self._check)
 

@@ -28,7 +28,7 @@ from sparsesync.control.net.channel import Channel
 from sparsesync.engine.transport.interface import Lane
 from sparsesync.engine.transport.tickets import Side, TicketedTransport, expect
 from sparsesync.engine.transport.ucx import memory
-from sparsesync.engine.transport.ucx.driver import Endpoint, Worker
+from sparsesync.engine.transport.ucx.driver import Endpoint, UcxWorker
 from sparsesync.engine.transport.ucx.lane import LINK_BITS, UcxLane
 
 PROBE_BYTES = 16 << 10  # Large enough to travel as buckets do.
@@ -54,7 +54,7 @@ class UcxTransport(TicketedTransport):
 
     name = "ucx"
 
-    def __init__(self, side: Side, worker: Worker, device: torch.device) -> None:
+    def __init__(self, side: Side, worker: UcxWorker, device: torch.device) -> None:
         super().__init__(side)
         self._worker = worker
         self.moves_cuda = memory.moves_cuda(worker.resources)

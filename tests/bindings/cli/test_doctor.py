@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from sparsesync.bindings.cli import doctor_checks
 from sparsesync.bindings.cli.doctor import doctor
-from sparsesync.bindings.cli.doctor_checks import Finding, Status
+from sparsesync.bindings.cli.doctor_checks import Finding, Severity
 from sparsesync.engine.transport import select
 from sparsesync.engine.transport.ucx import process
 from sparsesync.engine.transport.ucx.fabric import rdma_ports
@@ -72,7 +72,7 @@ def test_cuda_modules_that_ucx_could_not_load_are_a_problem(tmp_path, monkeypatc
 
 
 def test_notes_alone_do_not_fail(monkeypatch):
-    note = Finding("GPU", Status.NOTE, "none", "install one")
+    note = Finding("GPU", Severity.NOTE, "none", "install one")
     monkeypatch.setattr(doctor_checks, "examine", lambda: [note])
     result = run()
     assert (result.exit_code, " ".join(result.stdout.split())) == (
@@ -84,25 +84,25 @@ def test_notes_alone_do_not_fail(monkeypatch):
 def test_a_port_that_is_down_is_a_problem_only_if_all_are(tmp_path):
     add_adapter(tmp_path, "mlx5_0", state="2: INIT")
     (finding,) = doctor_checks.check_ports(rdma_ports(tmp_path))
-    assert finding.status is Status.PROBLEM and "subnet manager" in finding.remedy
+    assert finding.status is Severity.PROBLEM and "subnet manager" in finding.remedy
     add_adapter(tmp_path, "mlx5_1")
     assert [finding.status for finding in doctor_checks.check_ports(rdma_ports(tmp_path))] == [
-        Status.NOTE,
-        Status.OK,
+        Severity.NOTE,
+        Severity.OK,
     ]
 
 
 def test_memlock_matters_with_rdma():
-    assert doctor_checks.check_memlock(resource.RLIM_INFINITY, True).status is Status.OK
-    assert doctor_checks.check_memlock(8 << 20, False).status is Status.NOTE
-    assert doctor_checks.check_memlock(8 << 20, True).status is Status.PROBLEM
+    assert doctor_checks.check_memlock(resource.RLIM_INFINITY, True).status is Severity.OK
+    assert doctor_checks.check_memlock(8 << 20, False).status is Severity.NOTE
+    assert doctor_checks.check_memlock(8 << 20, True).status is Severity.PROBLEM
 
 
 def test_gpudirect_needs_peer_memory_or_dma_buf(tmp_path):
     assert "modprobe nvidia_peermem" in doctor_checks.check_gpudirect(True, False, tmp_path).remedy
-    assert doctor_checks.check_gpudirect(True, True, tmp_path).status is Status.OK
+    assert doctor_checks.check_gpudirect(True, True, tmp_path).status is Severity.OK
     (tmp_path / "module/nvidia_peermem").mkdir(parents=True)
-    assert doctor_checks.check_gpudirect(True, False, tmp_path).status is Status.OK
+    assert doctor_checks.check_gpudirect(True, False, tmp_path).status is Severity.OK
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from sparsesync.control.errors import AccessError, TransportError, UsageError
 from sparsesync.engine.transport import notices, trial
 from sparsesync.engine.transport.interface import Route
 from sparsesync.engine.transport.network import Network
-from sparsesync.engine.transport.ucx.driver import Worker
+from sparsesync.engine.transport.ucx.driver import UcxWorker
 from sparsesync.engine.transport.ucx.fabric import rdma_ports
 from support import command
 from support.channels import make_tls
@@ -92,9 +92,9 @@ def test_the_command_over_tls_takes_the_route_that_a_run_would(tmp_path):
 
 
 async def test_a_trial_falls_back_to_tcp_as_a_run_does_and_says_why(monkeypatch, caplog):
-    monkeypatch.setattr(Worker, "connect", mock.Mock(side_effect=TransportError("a wall")))
+    monkeypatch.setattr(UcxWorker, "connect", mock.Mock(side_effect=TransportError("a wall")))
     monkeypatch.setattr(notices, "_told", set())
-    one = trial.Trial(Network(ACCESS, "auto", None, 60), torch.device("cpu"), 4096, round_s=0)
+    one = trial.LaneTrial(Network(ACCESS, "auto", None, 60), torch.device("cpu"), 4096, round_s=0)
     address = asyncio.get_running_loop().create_future()
     listening = asyncio.create_task(one.listen("127.0.0.1:0", address.set_result))
     outcomes = await one.connect(await address, print), await listening
@@ -112,7 +112,7 @@ def test_a_peer_that_never_comes_and_bad_options_are_named():
 
 
 FAST = Route("ucx", "rc_mlx5/mlx5_0:1+rc_mlx5/mlx5_1:1", rdma=True, gpudirect=True)
-GOOD = trial.Outcome("b:1", FAST, 64 << 20, 45e9, 50e9, 0, True, True, "")
+GOOD = trial.TrialOutcome("b:1", FAST, 64 << 20, 45e9, 50e9, 0, True, True, "")
 
 
 def test_a_routes_rate_is_that_of_its_ports_together(tmp_path, monkeypatch):

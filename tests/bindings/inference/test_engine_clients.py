@@ -12,7 +12,7 @@ import torch
 
 import sparsesync
 from sparsesync.bindings import sglang, vllm
-from sparsesync.bindings.inference.requests import Request, Status
+from sparsesync.bindings.inference.requests import Request, WorkerStatus
 from support.engine_servers import STREAMED, TIMEOUT_S, Sglang, Vllm, eventually
 from support.engines import Decoder, Derived, Experts, bits
 
@@ -22,7 +22,7 @@ both = pytest.mark.parametrize("engine", [Vllm, Sglang])
 def status_of(server, message=None):
     message = message or Request().to_json()
     (status,) = server.collective_rpc("sparsesync", [message])["results"]
-    return Status.from_json(status)
+    return WorkerStatus.from_json(status)
 
 
 @both
@@ -241,7 +241,7 @@ def test_vllm_that_is_set_up_wrongly_is_told_how(cluster):
     for reply, advice in (
         (lambda **_: 1 / 0, "--weight-transfer-config"),
         (lambda **_: {"results": [first_release]}, "format 1, not 2"),
-        (lambda **_: {"results": [Status(ranks=2).to_json()]}, "internal data-parallel load"),
+        (lambda **_: {"results": [WorkerStatus(ranks=2).to_json()]}, "internal data-parallel load"),
     ):
         server.broken = {"collective_rpc": reply}
         with pytest.raises(sparsesync.Error, match=advice):
@@ -605,7 +605,10 @@ def test_bad_options_are_refused_before_any_call(cluster, options):
 def test_the_formats_are_pinned():
     golden = json.loads(Path(__file__).with_name("messages-v2.json").read_text())
     request = Request(action="connect", source="h:1", frozen=["v.*"], options={"pool": "far"})
-    for message, fields in ((request, golden["request"]), (Status(held="r:1"), golden["status"])):
+    for message, fields in (
+        (request, golden["request"]),
+        (WorkerStatus(held="r:1"), golden["status"]),
+    ):
         assert message.to_json() == fields and type(message).from_json(fields) == message
 
 

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import sparsesync
-from sparsesync.bindings.inference.driver import Driver, connection
-from sparsesync.bindings.inference.receiver import Receiver, Worker
-from sparsesync.bindings.inference.requests import Action, Request, Status
+from sparsesync.bindings.inference.driver import EngineDriver, connection
+from sparsesync.bindings.inference.receiver import EngineWorker, WorkerReceiver
+from sparsesync.bindings.inference.requests import Action, Request, WorkerStatus
 from sparsesync.bindings.inference.server import Deadline, Server
 from sparsesync.bindings.placement import Placement
 from sparsesync.bindings.placement.weights import PlacedWeights
@@ -33,7 +33,9 @@ def work(rank, rendezvous):
     cold_start = functools.partial(Experts.cold_start, **options)
     placement = Placement(model, cold_start, checkpoint=Experts.checkpoint(0).get)
     host, world = torch.device("cpu"), dist.group.WORLD
-    receiver = Receiver(Worker(model=model, device=host, place=lambda *_: placement, group=world))
+    receiver = WorkerReceiver(
+        EngineWorker(model=model, device=host, place=lambda *_: placement, group=world)
+    )
     faults, written = [], PlacedWeights.written
 
     def failing(self, names):
@@ -76,7 +78,7 @@ class Piped(Server):
         return self.send(Request(), deadline)
 
     def send(self, request, deadline):
-        return [Status.from_json(status) for status, _ in self.exchange(request)]
+        return [WorkerStatus.from_json(status) for status, _ in self.exchange(request)]
 
 
 def test_ranks_stay_together_when_one_fails_or_starts_over_or_the_source_dies(tmp_path):
@@ -125,7 +127,7 @@ def test_ranks_stay_together_when_one_fails_or_starts_over_or_the_source_dies(tm
 
             # One rank starts over after both have voted that they have staged version 4.
             settings = connection(publisher.address, "keep", "keep", (), True, {"transport": "tcp"})
-            driver, deadline = Driver(Piped(workers), settings), Deadline(TIMEOUT_S)
+            driver, deadline = EngineDriver(Piped(workers), settings), Deadline(TIMEOUT_S)
             ask("status", 3, failing_rank=0)
             least = Version(publisher.run, publish(4).version)
             reach(least)

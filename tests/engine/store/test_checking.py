@@ -16,7 +16,7 @@ from sparsesync.engine.publish.encoder import Encoder
 from sparsesync.engine.publish.sender import Sender
 from sparsesync.engine.store import audit, objects, pack
 from sparsesync.engine.store.objects import Objects
-from sparsesync.engine.store.writer import Policy, Writer
+from sparsesync.engine.store.writer import StorePolicy, Writer
 from sparsesync.kernels.format import Form
 from support.command import invoke, invoke_json, started
 from support.stores import (
@@ -130,14 +130,14 @@ def test_a_damaged_delta_stops_the_pruning_and_brings_an_anchor(tmp_path, caplog
 
 
 def test_old_runs_are_not_pruned_for_a_damaged_new_one(tmp_path, monkeypatch):
-    history, real = fill(tmp_path, make_weights(rows=8), 1), pack.Recorder.seal
+    history, real = fill(tmp_path, make_weights(rows=8), 1), pack.PackRecorder.seal
 
     async def seal(self, version, merged):
         written = await real(self, version, merged)
         flip(parts(manifests(tmp_path)[-1])[0])
         return written
 
-    monkeypatch.setattr(pack.Recorder, "seal", seal)
+    monkeypatch.setattr(pack.PackRecorder, "seal", seal)
     fill(tmp_path, make_weights(1, rows=8), 1, keep_runs=1)
     assert [run["rebuildable"] for run in verdict(tmp_path)["runs"]] == [list(history), []]
 
@@ -181,7 +181,7 @@ def test_the_writers_role_rests_on_no_name(tmp_path):
 
 
 async def test_a_replaced_writer_does_not_hold_up_close(tmp_path):
-    writer = Writer(Objects(tmp_path), Policy(1, 1, 1), "old", "127.0.0.1:1", network=None)
+    writer = Writer(Objects(tmp_path), StorePolicy(1, 1, 1), "old", "127.0.0.1:1", network=None)
     writer._unanchored = 1  # An anchor is due, and will never be written.
     writer.heard(Announce("new"))
     await asyncio.wait_for(writer.settle(10 * TIMEOUT, anchor=True), TIMEOUT)

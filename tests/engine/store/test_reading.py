@@ -13,7 +13,7 @@ import torch
 import sparsesync
 from sparsesync.engine.memory.weights import Shard, Weights
 from sparsesync.engine.store import is_store, link
-from sparsesync.engine.store.manifest import Manifest
+from sparsesync.engine.store.manifest import PackManifest
 from sparsesync.engine.store.objects import Objects
 from support.stores import HARMS, fill, manifests, parts, publisher_of, record
 from support.syncing import TIMEOUT, assert_same, clone, make_weights, nbytes, step, zeros
@@ -152,7 +152,7 @@ def test_a_run_that_comes_back_in_other_segments_gets_new_tracks(store, history,
         subscriber.update(TIMEOUT)
         again = fill(tmp_path / "other", weights, 8, bucket_size=1 << 17)
         for path in manifests(tmp_path / "other"):
-            manifest = Manifest.from_bytes(path.read_bytes())
+            manifest = PackManifest.from_bytes(path.read_bytes())
             path.write_bytes(replace(manifest, run=subscriber.run).to_bytes())
         (folder,) = (tmp_path / "other").iterdir()
 
@@ -255,7 +255,7 @@ def test_bad_manifests_under_a_valid_checksum_are_refused_or_harmless(store):
         place = rng.integers(len(body) - 4)
         body[place : place + 4] = [rng.bytes(4), b"\xff" * 4, bytes(4)][rng.integers(3)]
         try:
-            forged = Manifest.from_bytes(data[:12] + struct.pack("<I", zlib.crc32(body)) + body)
+            forged = PackManifest.from_bytes(data[:12] + struct.pack("<I", zlib.crc32(body)) + body)
             geometry, entries = forged.checked()
         except sparsesync.FormatError:
             refused += 1
@@ -377,4 +377,4 @@ def test_the_golden_store_is_still_read():
             assert subscriber.update(TIMEOUT, version=version) == version
             assert_same(engine, golden_weights(version))
     for path in manifests(GOLDEN):
-        assert Manifest.from_bytes(path.read_bytes()).to_bytes() == path.read_bytes()
+        assert PackManifest.from_bytes(path.read_bytes()).to_bytes() == path.read_bytes()

@@ -12,7 +12,7 @@ import math
 MAX_SETBACKS = 8
 
 
-class Pursuit:
+class MovingTarget:
     def __init__(self) -> None:
         self._fewest, self._setbacks = math.inf, 0
 
