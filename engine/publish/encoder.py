@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -16,17 +17,20 @@ from sparsesync.engine.codec.delta import body_bounds
 from sparsesync.engine.memory.region import packed
 from sparsesync.engine.memory.worker import KernelsByDevice
 from sparsesync.engine.publish.history import History, HistoryStep
+from sparsesync.engine.publish.live_baseline import LiveBaseline
 from sparsesync.engine.publish.past import StoredSegments
 from sparsesync.engine.publish.rewind import StreamPart
 from sparsesync.engine.publish.snapshot import Gone
 from sparsesync.kernels.format import ALIGNMENT, RECORD, Digests, Form, aligned
-from sparsesync.kernels.interface import UNLISTED, Changes, OutOfMemory
+from sparsesync.kernels.interface import UNLISTED, Changes, Kernels, OutOfMemory
 from sparsesync.kernels.views import Ints, Table, Views
 
 
 class _RewindTarget(Enum):
     """What a copy is rewound to."""
 
+    #: Where a live baseline's batches are.
+    NEWEST = auto()
     TARGET = auto()
     BASE = auto()
 
@@ -149,45 +153,61 @@ class Encoder:
     def _pack(
         self, part: StreamPart, base: int, target: int, form: Form, out: torch.Tensor
     ) -> Table:
-        kernels = self._backends[part.rewinder.device]
-        tables: list[Table] = []
+        baseline, kernels = part.rewinder.baseline, self._backends[part.rewinder.device]
         with self._reading(part):
-            for views, changes in self._changes(part, base, target, out.nbytes):
-                if tables:
-                    out = out[int(aligned(tables[-1]["size"]).sum()) :]
-                fit = _fit(views, changes, form, out.nbytes)
-                if fit == len(views):
-                    tables.append(kernels.pack(views, changes, form, out))
-                    continue
-                if fit:
-                    tables.append(kernels.pack(views[:fit], changes[:fit], form, out))
-                break
-        return tables[0] if len(tables) == 1 else np.concatenate(tables, dtype=RECORD)
+            steps = self._history.steps
+            is_newest = not self._later(part, target, steps)
+
+            def packed_by(count: int, read: Callable[[StreamPart], Views]) -> Table:
+                runs = self._changes(part, base, target, steps, count, out.nbytes, read)
+                return _write(kernels, runs, form, out)
+
+            def rewound(piece: StreamPart) -> Views:
+                return self._at(piece, target, steps)
+
+            if not is_newest:
+                return packed_by(self._copiable(part), rewound)
+            # The usual case needs no copy, because the baseline is the target.
+            if not isinstance(baseline, LiveBaseline):
+                return packed_by(len(part), attrgetter("views"))
+            # A live one has digests only of its own segments. Others are cut from a checked copy.
+            if part.rewinder.native and base != NONE and baseline.is_at_rest(part.batches):
+                records = packed_by(len(part), attrgetter("views"))
+                if baseline.vouches_for(kernels, part.segments[: len(records)], records):
+                    return records
+            return packed_by(_checkable(part), rewound)
 
     def _changes(
-        self, part: StreamPart, base: int, target: int, room: int
+        self,
+        part: StreamPart,
+        base: int,
+        target: int,
+        steps: Sequence[HistoryStep],
+        count: int,
+        room: int,
+        read: Callable[[StreamPart], Views],
     ) -> Iterator[tuple[Views, Changes]]:
-        """The segments at `target` with what they were at `base`, a run of them at a time."""
-        device, steps = part.rewinder.device, self._history.steps
+        """The segments at `target` with what they were at `base`, at most `count` at a time."""
+        device = part.rewinder.device
         between = [step for step in steps if base < step.tick <= target]
         is_known = base != NONE and len(between) == target - base
         between = part.touching(between) if is_known else []
-        # The usual case needs no copy, because the baseline is the target.
-        count = self._copiable(part) if self._later(part, target, steps) else len(part)
         if len(between) > 1:
             # What is merged but does not fit is merged again. Powers of two keep the cuts few.
             fitting = max(room // max(part.listed_bytes(between), 1), 1)
             count = 1 << (fitting.bit_length() - 1) if fitting < count else count
         for _, piece in part.cut(count):
-            new = self._at(piece, target, steps)
+            new = read(piece)
             if touching := piece.touching(between):
                 yield new, piece.changes(self._backends[device], touching, new)
             else:
                 yield new, Changes.none(len(new), device, 0 if is_known else UNLISTED)
 
     def _copiable(self, part: StreamPart) -> int:
-        """How many of the segments to copy at a time."""
-        return part.count_in(settings.scratch_bytes(part.rewinder.device, self._bucket_bytes))
+        """How many of the segments to rewind at a time."""
+        count = part.count_in(settings.scratch_bytes(part.rewinder.device, self._bucket_bytes))
+        is_live = isinstance(part.rewinder.baseline, LiveBaseline)
+        return min(count, _checkable(part)) if is_live else count
 
     def _later(
         self, part: StreamPart, target: int, steps: Sequence[HistoryStep]
@@ -201,32 +221,70 @@ class Encoder:
         return part.touching(later)
 
     def _at(self, part: StreamPart, target: int, steps: Sequence[HistoryStep]) -> Views:
-        if not (later := self._later(part, target, steps)):
+        later, views = self._later(part, target, steps), self._newest(part)
+        if later:
+            views = self._copy(part, views, _RewindTarget.TARGET)
+            if part.undo(self._backends[part.rewinder.device], later, views).any():
+                raise Gone
+        return views
+
+    def _newest(self, part: StreamPart) -> Views:
+        baseline, kernels = part.rewinder.baseline, self._backends[part.rewinder.device]
+        if not isinstance(baseline, LiveBaseline):
             return part.views
-        views = self._copy(part, part.views, _RewindTarget.TARGET)
-        if part.undo(self._backends[part.rewinder.device], later, views).any():
-            raise Gone
+        nbytes = int(baseline.region.lengths[part.sources].sum()) * part.rewinder.dtype.itemsize
+        copy, views = part.in_copy(self._memory(part, _RewindTarget.NEWEST, nbytes))
+        baseline.copy_out(kernels, part.batches, part.sources, copy)
         return views
 
     @contextlib.contextmanager
     def _reading(self, part: StreamPart) -> Iterator[None]:
-        baseline, kernels = part.rewinder.baseline, self._backends[part.rewinder.device]
         try:
-            with baseline.reading(kernels, part.batches, part.sources), trace.span("pack"):
+            with part.rewinder.baseline.reading(part.batches), trace.span("pack"):
                 yield
         finally:
-            for key, memory in list(self._scratch.items()):
-                if memory.nbytes > self._bucket_bytes:
-                    del self._scratch[key]
+            for (device, slot), memory in list(self._scratch.items()):
+                # Each pull may need the newest. The host, unlike a GPU, has no cache to keep it in.
+                is_kept = slot is _RewindTarget.NEWEST and device.type == "cpu"
+                if memory.nbytes > self._bucket_bytes and not is_kept:
+                    del self._scratch[device, slot]
 
     def _copy(self, part: StreamPart, views: Views, slot: _RewindTarget) -> Views:
-        """It lasts until the slot's next copy."""
-        key, kernels = (part.rewinder.device, slot), self._backends[part.rewinder.device]
-        if key not in self._scratch or self._scratch[key].nbytes < views.nbytes:
-            self._scratch[key] = kernels.empty(max(views.nbytes, self._bucket_bytes))
-        copy = packed(views.dtype, self._scratch[key], views.lengths)
-        kernels.copy(views, copy)
+        copy = packed(views.dtype, self._memory(part, slot, views.nbytes), views.lengths)
+        self._backends[part.rewinder.device].copy(views, copy)
         return copy
+
+    def _memory(self, part: StreamPart, slot: _RewindTarget, nbytes: int) -> torch.Tensor:
+        """What is put there lasts until the slot's next use."""
+        key, kernels = (part.rewinder.device, slot), self._backends[part.rewinder.device]
+        if key not in self._scratch or self._scratch[key].nbytes < nbytes:
+            self._scratch.pop(key, None)
+            self._scratch[key] = kernels.empty(max(nbytes, self._bucket_bytes))
+        return self._scratch[key]
+
+
+def _checkable(part: StreamPart) -> int:
+    """How many of the segments to cut from one copy of a live baseline's."""
+    count = part.count_in(min(part.rewinder.baseline.batch_bytes, settings.TEMPORARY_BYTES))
+    return max(count * len(part) // max(len(part.sources), len(part)), 1)
+
+
+def _write(
+    kernels: Kernels, runs: Iterable[tuple[Views, Changes]], form: Form, out: torch.Tensor
+) -> Table:
+    """Pack runs of segments end to end, for as long as they fit."""
+    tables: list[Table] = []
+    for views, changes in runs:
+        if tables:
+            out = out[int(aligned(tables[-1]["size"]).sum()) :]
+        fit = _fit(views, changes, form, out.nbytes)
+        if fit == len(views):
+            tables.append(kernels.pack(views, changes, form, out))
+            continue
+        if fit:
+            tables.append(kernels.pack(views[:fit], changes[:fit], form, out))
+        break
+    return tables[0] if len(tables) == 1 else np.concatenate(tables, dtype=RECORD)
 
 
 def _fit(views: Views, changes: Changes, form: Form, room: int) -> int:

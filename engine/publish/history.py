@@ -80,7 +80,7 @@ class History:
         default = settings.default_reserve(owned_bytes)
         self._cap_bytes = default if history_bytes is None else history_bytes
         # Even with no history, the newest step may use a few buckets, so that it travels sparse.
-        self._step_cap_bytes = max(self._cap_bytes, settings.DEPTH * bucket_bytes)
+        self.step_cap_bytes = max(self._cap_bytes, settings.DEPTH * bucket_bytes)
 
     def begin(self, version: int) -> HistoryStep:
         step = HistoryStep(self.steps[-1].tick + 1 if self.steps else 1, version)
@@ -152,7 +152,7 @@ class History:
         logs: list[Changes],
     ) -> None:
         """Add these segments' logs to `logs`. A device that is short of memory takes halves."""
-        left = self._step_cap_bytes - step.nbytes - sum(log.nbytes for log in logs)
+        left = self.step_cap_bytes - step.nbytes - sum(log.nbytes for log in logs)
         try:
             logs.append(baseline.advance(kernels, rows, new, left // (4 + new.dtype.itemsize)))
         except OutOfMemory:
@@ -191,7 +191,7 @@ class History:
         while len(self.steps) > 1:
             # The optimizer's steps since the last version count as one step.
             spans_versions = any(step.version != NONE for step in self.steps[:-1])
-            cap_bytes = self._cap_bytes if spans_versions else self._step_cap_bytes
+            cap_bytes = self._cap_bytes if spans_versions else self.step_cap_bytes
             if len(self.steps) <= MAX_STEPS and sum(s.nbytes for s in self.steps) <= cap_bytes:
                 return
             oldest = self.steps[0]

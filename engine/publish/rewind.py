@@ -22,10 +22,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from sparsesync.engine.layout.boxes import contiguous_strides
 from sparsesync.engine.layout.plan import Stream, ranges, rows_of
-from sparsesync.engine.memory.region import slices
+from sparsesync.engine.memory.region import packed, slices
 from sparsesync.engine.publish.history import History, HistoryStep
 from sparsesync.kernels.interface import OVERLAY, UNLISTED, Changes, Kernels, Logs, Selection
 from sparsesync.kernels.views import Ints, Mask, Views, cut, segmented, starts_of
@@ -43,8 +44,8 @@ class Rewinder:
 
     def __init__(self, history: History, stream: Stream) -> None:
         owned = history.owned[stream.source]
-        self.baseline, first = history.baselines[int(owned.group[0])]
-        region = self.baseline.region
+        self.baseline, self.first_box = history.baselines[int(owned.group[0])]
+        region, first = self.baseline.region, self.first_box
         self.dtype, self.device = region.dtype, region.device
         self.native = len(owned) == len(region.rows) and (
             np.array_equal(stream.source - first, np.arange(len(owned)))
@@ -147,6 +148,7 @@ class StreamPart:
     def __init__(self, rewinder: Rewinder, segments: Ints) -> None:
         self.rewinder, self.segments, self._rows = rewinder, segments, rows_of(segments)
         self._cuts: dict[int, list[tuple[slice, StreamPart]]] = {}
+        self._in_copy: tuple[int, Views, Views] | None = None
 
     def __len__(self) -> int:
         return len(self.segments)
@@ -176,7 +178,7 @@ class StreamPart:
 
     @property
     def views(self) -> Views:
-        """The newest values. Use them only while reading the baseline."""
+        """The newest values, while reading a snapshot. Live weights need checking first."""
         return self.rewinder.views[self._rows]
 
     @property
@@ -197,6 +199,22 @@ class StreamPart:
         """How many segments' weights fit in `nbytes`; at least one."""
         region = self.rewinder.baseline.region
         return max(nbytes // (region.length * region.dtype.itemsize), 1)
+
+    def in_copy(self, memory: torch.Tensor) -> tuple[Views, Views]:
+        """Its `sources` end to end in this memory, and its own segments as they then lie."""
+        rewinder, address = self.rewinder, memory.data_ptr()
+        if self._in_copy is None or self._in_copy[0] != address:
+            baseline, region = rewinder.baseline, rewinder.baseline.region
+            views = copy = packed(region.dtype, memory, region.lengths[self.sources])
+            if not rewinder.native:
+                # A span's sources are consecutive in the copy too, so it moves with the first.
+                boxes, low, _ = rewinder.ends(self.segments)
+                start = baseline.starts[boxes - rewinder.first_box]
+                first = (start + low) // region.length
+                start += (np.searchsorted(self.sources, first) - first) * region.length
+                views = rewinder.moved(self.segments, address + start * region.dtype.itemsize)
+            self._in_copy = address, copy, views
+        return self._in_copy[1:]
 
     def touching(self, steps: Sequence[HistoryStep]) -> list[HistoryStep]:
         """Those of the steps that changed anything in its batches."""

@@ -62,8 +62,8 @@ class Baseline(ABC):
         """Take live values of one batch as the newest, and return what they replace."""
 
     @contextlib.contextmanager
-    def reading(self, kernels: Kernels, batches: list[int], segments: Ints) -> Iterator[None]:
-        """Keep these batches at their ticks, and their `segments` readable through `views`."""
+    def reading(self, batches: list[int]) -> Iterator[None]:
+        """Keep these batches at their ticks, and their memory in place."""
         with self.holding(batches):
             yield
 

@@ -88,7 +88,14 @@ private:
 
 template <class T>
 i64 merge_segment(const Segment& now, Entries* logs, i64 steps, const Entries& out) {
+    const auto is_empty = [](const Entries& log) { return log.count == 0; };
+    steps = std::remove_if(logs, logs + steps, is_empty) - logs;
     for (i64 step = 0; step < steps; ++step) require_ascending(logs[step], now.length);
+    if (steps == 1) {
+        std::memcpy(out.positions, logs->positions, logs->count * 4);
+        std::memcpy(out.values, logs->values, logs->count * sizeof(T));
+        return logs->count;
+    }
     Stretch<T> stretch(now);
     i64 count = 0;
     for (i64 from = 0; from < now.length; from += stretch.LENGTH) {

@@ -6,6 +6,7 @@ The model is two batches, and four times what is copied or computed at a time.
 import collections
 import contextlib
 import threading
+import weakref
 from dataclasses import astuple, dataclass, field
 
 import numpy as np
@@ -136,23 +137,41 @@ class Work:
 
 
 PUBLISHING, STAGING, COMMIT = Work(26, 6, 3), Work(10, 2, 1), Work(1, 1, 0)
-#: The most work on the trainer and in staging, and whether every table stays on the device.
+#: The most work on the trainer and in staging.
 MODES = {
-    "whole": (plain, PUBLISHING, STAGING, True),
-    "fp32 master": (master, PUBLISHING, STAGING, True),
-    "snapshot on the host": (on_the_host, PUBLISHING, STAGING, True),
-    "50,000 tensors": (many, PUBLISHING, STAGING, True),
+    "whole": (plain, PUBLISHING, STAGING),
+    "fp32 master": (master, PUBLISHING, STAGING),
+    "snapshot on the host": (on_the_host, PUBLISHING, STAGING),
+    "50,000 tensors": (many, PUBLISHING, STAGING),
+    "three versions behind": (behind, Work(32, 8, 3), STAGING),
     # The engine holds half of what the trainer compares.
-    "resharded": (resharded, Work(20, 7, 5), Work(5, 1, 1), True),
-    "three versions behind": (behind, Work(32, 8, 3), STAGING, True),
-    "behind, resharded": (behind_and_resharded, Work(23, 8, 5), Work(5, 1, 1), True),
+    "resharded": (resharded, Work(20, 7, 5), Work(5, 1, 1)),
+    "behind, resharded": (behind_and_resharded, Work(23, 8, 5), Work(5, 1, 1)),
     # These read a quarter at a time, and still pack and unpack in two calls.
-    "FP8": (fp8, Work(26, 7, 3.01), STAGING, False),
-    "merged LoRA": (lora, Work(36, 10, 3), STAGING, False),
-    # With the optimizer's step. Each of its eight chunks is a batch.
-    "snapshot-free": (snapshot_free, Work(232, 72, 9), Work(40, 8, 1), False),
-    "snapshot-free, resharded": (free_and_resharded, Work(248, 88, 17), Work(40, 8, 1), False),
+    "FP8": (fp8, Work(26, 7, 3.01), STAGING),
+    "merged LoRA": (lora, Work(36, 10, 3), STAGING),
+    # With the optimizer's step, where each of eight chunks takes 12 launches, 4 waits and 4 reads.
+    "snapshot-free": (snapshot_free, Work(124, 38, 6), STAGING),
+    "snapshot-free, resharded": (free_and_resharded, Work(168, 56, 15), Work(5, 1, 1)),
 }
+
+
+class Caching(Memory):
+    """Hands a freed block out again, as torch's CUDA allocator does. Tables that point into
+    temporary memory stay on the device only while that happens."""
+
+    def __init__(self):
+        super().__init__()
+        self._freed = collections.defaultdict(list)
+
+    def take(self, nbytes, host=False):
+        if host or not nbytes:
+            return super().take(nbytes, host)
+        freed = self._freed[nbytes]
+        block = freed.pop() if freed else super().take(nbytes).numpy()
+        tensor = torch.from_numpy(block)
+        weakref.finalize(tensor.untyped_storage(), freed.append, block)
+        return tensor
 
 
 @pytest.fixture
@@ -161,7 +180,7 @@ def counting(monkeypatch):
     drivers = {"trainer": [], "engine": []}
 
     def kernels_for(device, threads=None):
-        kernels = emulated_kernels()
+        kernels = emulated_kernels(memory=Caching())
         side = "engine" if "unpack" in threading.current_thread().name else "trainer"
         drivers[side].append(kernels._driver)
         return kernels
@@ -175,13 +194,19 @@ def counting(monkeypatch):
         for driver in drivers[side]:
             counts.update(driver.counts)
 
+    def computed_in_place(region, row):
+        values = compute(region, row)
+        return results.setdefault(row, values).copy_(values)
+
+    compute, results = Region._compute, {}
+    monkeypatch.setattr(Region, "_compute", computed_in_place)
     monkeypatch.setattr(select, "kernels_for", kernels_for)
     return counting
 
 
 @pytest.mark.parametrize("name", MODES)
 def test_a_steady_update_takes_few_launches_waits_and_reads(name, counting, monkeypatch):
-    make, most_on_trainer, most_in_staging, replays = MODES[name]
+    make, most_on_trainer, most_in_staging = MODES[name]
     mode = make()
     engine = {name: tensor.contiguous().clone() for name, tensor in mode.expected().items()}
     quarter = 2 * SIDE * SIDE * LAYERS // 4
@@ -204,8 +229,7 @@ def test_a_steady_update_takes_few_launches_waits_and_reads(name, counting, monk
     for most, counts in (most_on_trainer, trainer), (most_in_staging, staging), (COMMIT, commit):
         assert counts["launches"]
         assert most.covers(counts, nbytes(engine)), counts
-    assert staging["pageable"] == commit["pageable"] == 0
-    assert not replays or trainer["pageable"] == 0
+        assert counts["pageable"] == 0
 
 
 def joined(weights):

@@ -1,7 +1,10 @@
 """`optimizer=`: no snapshot, the same bits."""
 
 import copy
+import itertools
 import logging
+import math
+import random
 import subprocess
 import sys
 import textwrap
@@ -11,8 +14,13 @@ import torch
 from torch import nn
 
 import sparsesync
+from sparsesync.bindings.layouts import Split, place
+from sparsesync.engine.publish import live_baseline
+from sparsesync.kernels import select
 from sparsesync.kernels.host.backend import HostKernels
-from support.syncing import TIMEOUT, assert_same, connected, sync, zeros
+from sparsesync.kernels.interface import OutOfMemory
+from support.cuda_emulator import emulated_kernels
+from support.syncing import TIMEOUT, assert_same, connected, nbytes, sync, zeros
 
 OPTIONS = {"dtype": torch.bfloat16, "bucket_size": 1 << 14, "encoding": "compact"}
 
@@ -249,3 +257,109 @@ def test_one_optimizer_can_step_another_from_its_hook():
             report = sync(*ends)
             assert_same(engine, served(model))
             assert report.wire_bytes["engine"] < 0.1 * report.dense_bytes
+
+
+class Interrupted(torch.Tensor):
+    """A gradient that lets a test run in the middle of the optimizer's step."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        if function is torch.Tensor.add_:
+            cls.after_write()
+        return result
+
+
+def uneven(dice):
+    """Parameters that share segments, in two groups that interleave."""
+    torch.manual_seed(0)
+    sizes = [dice.choice([2, 6, 40, 90]) for _ in range(9)]
+    weights = {f"p{i}": torch.randn(rows, 74).requires_grad_() for i, rows in enumerate(sizes)}
+    parameters = list(weights.values())
+    groups = [{"params": parameters[::2]}, {"params": parameters[1::2]}]
+    return weights, torch.optim.SGD(groups, 1.0, foreach=False)
+
+
+def descend(weights, optimizer, seed, kind=torch.Tensor):
+    """Steps with one seed and opposite signs put values back."""
+    generator = torch.Generator().manual_seed(abs(seed))
+    for weight in weights.values():
+        is_moved = torch.rand(weight.shape, generator=generator) < 0.01
+        weight.grad = (is_moved * math.copysign(0.25, seed)).as_subclass(kind)
+    optimizer.step()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_layout_is_served_sparsely_even_in_the_middle_of_a_step(seed, monkeypatch):
+    dice, ranks = random.Random(seed), 1 + seed % 2
+    weights, optimizer = uneven(dice)
+    if seed >= 2:
+        monkeypatch.setattr(select, "kernels_for", lambda *_: emulated_kernels(seed))
+
+    def shard():
+        return {name: w.detach().bfloat16().chunk(ranks, 1)[-1] for name, w in weights.items()}
+
+    def pull_at_some_point():
+        if next(writes) == 0:
+            subscriber.update(TIMEOUT)
+            assert_same(engine, expected)
+            sent.append(subscriber._member.status.wire_bytes)
+
+    engine, sent = {name: part.contiguous() for name, part in shard().items()}, []
+    placed = {name: place(part, Split(1, ranks - 1, ranks)) for name, part in engine.items()}
+    monkeypatch.setattr(Interrupted, "after_write", pull_at_some_point, raising=False)
+    monkeypatch.setattr(live_baseline, "_warn_of_bypass", None)
+    options = OPTIONS | {"bucket_size": 4096, "optimizer": optimizer}
+    with connected(weights, placed, **options) as (publisher, subscriber):
+        for _ in range(5):
+            for _ in range(dice.randrange(3)):
+                descend(weights, optimizer, dice.choice([1, -1, 2]))
+            publisher.publish()
+            expected, writes = shard(), itertools.count(-dice.randrange(len(weights)))
+            descend(weights, optimizer, dice.choice([1, -1, 2]), Interrupted)
+    assert len(sent) == 5
+    assert max(sent) < 0.25 * nbytes(engine)
+
+
+@pytest.mark.parametrize("call", ["compare", "merge"])
+def test_a_step_that_is_short_of_memory_is_logged_in_smaller_calls(call, monkeypatch):
+    real, refused = getattr(HostKernels, call), []
+
+    def limited(kernels, views, *args, **options):
+        if len(views) > 2:
+            refused.append(len(views))
+            raise OutOfMemory(kernels.device, views.nbytes)
+        return real(kernels, views, *args, **options)
+
+    weights, optimizer = uneven(random.Random(0))
+    engine = {name: weight.detach().bfloat16() for name, weight in weights.items()}
+    options = OPTIONS | {"bucket_size": 4096, "optimizer": optimizer}
+    with connected(weights, engine, **options) as ends:
+        sync(*ends)
+        monkeypatch.setattr(HostKernels, call, limited)
+        descend(weights, optimizer, 1)
+        assert sync(*ends).wire_bytes["engine"] < 0.1 * nbytes(engine)
+    assert refused
+    assert_same(engine, {name: weight.detach().bfloat16() for name, weight in weights.items()})
+
+
+def test_values_that_are_fetched_after_their_digest_are_checked_again(monkeypatch):
+    """A store cannot check bodies, so the publisher must not send any that a write has spoilt."""
+    weights, optimizer = uneven(random.Random(0))
+    engine = {name: weight.detach().bfloat16() for name, weight in weights.items()}
+    pack = HostKernels.pack
+
+    def pack_as_a_write_begins(*args):
+        records = pack(*args)
+        weights["p0"].data[0, 0] += 1
+        return records
+
+    options = OPTIONS | {"encoding": "plain", "bucket_size": 1 << 20, "optimizer": optimizer}
+    with connected(weights, engine, **options) as (publisher, subscriber):
+        sync(publisher, subscriber)
+        descend(weights, optimizer, 1)
+        publisher.publish()
+        monkeypatch.setattr(HostKernels, "pack", pack_as_a_write_begins)
+        with pytest.raises(TimeoutError):
+            subscriber.stage(0.3)
