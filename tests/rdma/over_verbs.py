@@ -4,25 +4,30 @@
 RDMA packets enough to hold the weights, and far too few TCP bytes. Control messages do use TCP.
 
 Importing torch is slow under emulation, so every process is forked from this one, before UCX
-starts. Arguments name the checks to run. The default is "lanes doctor sync", where "lanes" is the
-few tests of the suite that CI has time for; "all-lanes" is the whole of it.
+starts. Arguments name the checks to run. The default is "lanes keys doctor sync", where "lanes"
+is the few tests of the suite that CI has time for; "all-lanes" is the whole of it.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import logging
 import multiprocessing
 import os
 import signal
+import struct
 import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
+import uvloop
 
 from sparsesync import Publisher, Subscriber, SyncError
 from sparsesync.bindings.cli import doctor_checks
+from sparsesync.control.errors import TransportError
+from sparsesync.engine.transport.nixl.inner_ucx import TrialMove
 from sparsesync.engine.transport.ucx import driver
 
 TESTS = Path(__file__).parents[1]
@@ -97,8 +102,38 @@ def check_lanes(spares, selection):
     plugins = "--disable-plugin-autoload -p asyncio -p timeout -p no:cacheprovider --assert=plain"
     options = ["-k", selection, "-q", "--tb=short", "--color=no", "--durations=3", *plugins.split()]
     before = counters()
-    assert pytest.main([str(TESTS / "engine/transport/test_transports.py"), *options]) == 0
+    files = [str(TESTS / f"engine/transport/test_{name}.py") for name in ("transports", "nixl")]
+    assert pytest.main([*files, *options]) == 0
     say(f"the suite sent {counters()[0] - before[0]:,} RDMA packets")
+
+
+async def check_keys():
+    """The device holds a sender to its key, even on a live endpoint and without NIXL's checks."""
+
+    async def writes(sender, key, target):
+        packed = key.metadata.partition(struct.pack("<QQQ", key.address, key.length, 0))[2]
+        endpoint = sender._agent._ucx, sender._connection._endpoint
+        places = sent.data_ptr(), target.zero_().data_ptr(), len(sent)
+        write = TrialMove(*endpoint, packed, *places, writes=True)
+        with contextlib.suppress(TransportError):
+            async with asyncio.timeout(SECONDS):
+                while not write.is_done():
+                    await asyncio.sleep(0.01)
+        return bool(target.any())
+
+    sent, meant, private = lanes.pattern(1 << 16), lanes.blank(1 << 16), lanes.blank(1 << 16)
+    async with lanes.transport_of("nixl-rdma") as ours, lanes.transport_of("nixl-rdma") as theirs:
+        ours.moves_cuda = theirs.moves_cuda = True  # So that the lanes come bare.
+        first, second = [await lanes.join(ours, theirs, number) for number in range(2)]
+        for (sender, receiver), buffer in (first, meant), (second, private):
+            await asyncio.gather(sender.send(sent), receiver.receive(buffer))
+        key = theirs._agent.register(meant)
+        assert await writes(first[0], key, meant)
+        assert await writes(second[0], key, meant)
+        assert not await writes(first[0], key, private), "a key reached beyond its buffer"
+        await first[1].close()
+        assert not await writes(second[0], key, meant), "a key outlived its lane"
+    say("the device refused a write beyond a key, and one with the key of a closed lane")
 
 
 def check_doctor():
@@ -198,7 +233,8 @@ def main(checks):
     rollouts = {name: fork(rollout, name) for name in TRANSPORTS}
     steps = {
         "lanes": lambda: check_lanes(spares, SOME_LANES),
-        "all-lanes": lambda: check_lanes(spares, ""),
+        "all-lanes": lambda: check_lanes(spares, "rdma"),
+        "keys": lambda: uvloop.run(check_keys()),
         "doctor": check_doctor,
         "sync": lambda: check_sync(rollouts),
     }
@@ -206,7 +242,7 @@ def main(checks):
     with contextlib.ExitStack() as stack:
         for process, _ in (*spares, *rollouts.values()):
             stack.callback(process.kill)
-        for name in checks or ("lanes", "doctor", "sync"):
+        for name in checks or ("lanes", "keys", "doctor", "sync"):
             try:
                 steps[name]()
             except Exception:  # A guest takes long to start, so the other checks still run.

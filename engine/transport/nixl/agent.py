@@ -3,8 +3,9 @@
 The agent has no listener and no thread. It is polled while something is in flight, which also
 suits EFA, whose queues raise no events.
 
-An allocation is registered when a buffer in it is first used, and stays so until torch frees it.
-A peer is given the key of one allocation at a time, never the agent's whole metadata.
+An allocation is registered when a buffer in it is first used, and stays so until torch frees it or
+its key is revoked. A peer is given the key of one allocation at a time, never the agent's whole
+metadata.
 """
 
 from __future__ import annotations
@@ -15,19 +16,17 @@ import secrets
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from sparsesync.control.errors import TransportError
 from sparsesync.engine.transport.nixl import library
-from sparsesync.engine.transport.nixl.inner_ucx import TrialRead
+from sparsesync.engine.transport.nixl.inner_ucx import Knock, TrialMove
+from sparsesync.engine.transport.nixl.keys import Key, Loans
 from sparsesync.engine.transport.polling import Polled, Poller
 from sparsesync.engine.transport.ucx import process, strangers
 
-#: Allocations that are kept for peers that may still ask for them. See `Agent.keep_mapped`.
-MOST_KEPT_MAPPED = 32
 MOST_KEYS = 64
 
 _NAME_BYTES = 24  # UCX cuts longer names short.
@@ -35,7 +34,9 @@ _METADATA_HEAD = b"nixlSerDes|Agent" + _NAME_BYTES.to_bytes(8, "little")
 _SETTINGS = {
     # UCX's own cache would keep a key valid after its buffer has been deregistered.
     "RCACHE_ENABLE": "n",
-    # This is how a sender's UCX finds that a lane has gone, and closes the sockets that it used.
+    # TCP's own writes bypass the endpoint, so failing that would not stop them.
+    "TCP_PUT_ENABLE": "n",
+    # This is how UCX finds that a lane has gone, and closes the sockets that it used.
     "KEEPALIVE_INTERVAL": "2s",
     # NIXL would register GPU memory only with the nearest NICs, whose rail a peer may not be on.
     "MAX_HCA_PER_GPU": "inf",
@@ -43,26 +44,7 @@ _SETTINGS = {
 _ROUNDS = 64  # of progress, before other work gets its turn on the loop
 
 
-@dataclass(frozen=True)
-class Key:
-    """What a peer needs to read one allocation."""
-
-    #: Never used twice by an agent, although addresses are.
-    number: int
-    address: int
-    length: int
-    #: The GPU's index, or None for host memory.
-    gpu: int | None
-    metadata: bytes = field(repr=False)
-
-    def overlaps(self, other: Key) -> bool:
-        return (
-            self.address < other.address + other.length
-            and other.address < self.address + self.length
-        )
-
-
-class ReadRequest(Protocol):
+class Pending(Protocol):
     def is_done(self) -> bool:
         """Raises TransportError if it failed. Do not ask again after that, or after True."""
 
@@ -83,7 +65,15 @@ class Agent:
         self._keys: dict[tuple[int, int], Key] = {}  # by the storage's identity and address
         self._numbers = itertools.count()
         self._freed: deque[tuple[int, int]] = deque()  # Any thread appends to it.
-        self._kept_mapped: dict[int, torch.UntypedStorage] = {}
+        self._watched: set[tuple[int, int]] = set()
+        self.loans = Loans(self._revoke)
+        #: By a lane's name: what to call when its peer knocks.
+        self._doors: dict[bytes, Callable[[], None]] = {}
+        #: The name that each peer's endpoint gave. UCX frees these itself, and reuses addresses.
+        self._visitors: dict[int, bytes] = {}
+        self._knocks: deque[tuple[bytes, int]] = deque()
+        knocks = self._knocks
+        self._ear = self._ucx.hear_knocks(self._worker, lambda *knock: knocks.append(knock))
         #: Called after each progress. Each says whether it is still waiting, and is dropped if not.
         self._waiters: set[Callable[[], bool]] = set()
         self._port_guard = strangers.PortGuard(before, self._agent.getLocalMD())
@@ -101,21 +91,27 @@ class Agent:
                 self._agent.registerMem(listed)
                 metadata = self._agent.getLocalPartialMD(listed, True)
                 self._keys[identity] = Key(next(self._numbers), *extent, metadata)
-                freed = self._freed
-                process.when_freed(storage, lambda: freed.append(identity))
+        if identity not in self._watched:
+            self._watched.add(identity)
+            freed = self._freed
+            process.when_freed(storage, lambda: freed.append(identity))
         return self._keys[identity]
 
-    def keep_mapped(self, buffer: torch.Tensor) -> None:
-        """Keep the memory of an abandoned send mapped.
+    def open_door(self, name: bytes, on_knock: Callable[[], None]) -> None:
+        """Call `on_knock` whenever a peer's new connection gives `name`, and drop its last one."""
+        self._doors[name] = on_knock
 
-        A read that the NIC does not serve is a request that this process answers from the address
-        in it, with no check. A peer that was only stopped may yet send one.
+    def shut_door(self, name: bytes) -> None:
+        """Once this returns, the peer that had `name` cannot write here, even if it was stopped.
+
+        A NIC serves whoever has the key, so keys are revoked. Any other transfer is a request that
+        this process serves with no check of the key, but only on an endpoint that is alive.
         """
-        storage = buffer.untyped_storage()
+        del self._doors[name]
         if self._agent is not None:
-            self._kept_mapped[id(storage)] = self._kept_mapped.pop(id(storage), storage)
-        if len(self._kept_mapped) > MOST_KEPT_MAPPED:
-            del self._kept_mapped[next(iter(self._kept_mapped))]
+            self._answer_knocks()
+            self._drop_visitor(name)
+            self.loans.recall(name)
 
     def poll(self, waiter: Callable[[], bool]) -> None:
         """Make progress, and call `waiter` after each round, until it returns False."""
@@ -123,12 +119,11 @@ class Agent:
         self._poller.wake()
 
     async def close(self) -> None:
-        """Call it once no read is in flight."""
+        """Call it once no transfer is in flight."""
         self._poller.close()
         self._port_guard.close()
         self._waiters.clear()
         self._agent = None
-        self._kept_mapped.clear()
 
     def _start(self, settings: Mapping[str, str]) -> Any:
         settings = {**_SETTINGS, **settings}
@@ -147,6 +142,7 @@ class Agent:
         while rounds < _ROUNDS and self._ucx.ucp.ucp_worker_progress(self._worker):
             rounds += 1
         self._deregister_freed()
+        self._answer_knocks()
         for waiter in list(self._waiters):
             if not waiter():
                 self._waiters.discard(waiter)
@@ -156,8 +152,34 @@ class Agent:
 
     def _deregister_freed(self) -> None:
         while self._freed:
-            key = self._keys.pop(self._freed.popleft())
-            self._agent.deregisterMem(self._registration(key.address, key.length, key.gpu))
+            identity = self._freed.popleft()
+            self._watched.remove(identity)
+            if key := self._keys.get(identity):
+                self.loans.forget(key)
+                self._revoke(key)
+
+    def _revoke(self, key: Key) -> None:
+        self._keys = {identity: kept for identity, kept in self._keys.items() if kept is not key}
+        self._agent.deregisterMem(self._registration(key.address, key.length, key.gpu))
+
+    def _answer_knocks(self) -> None:
+        while self._knocks:
+            name, endpoint = self._knocks.popleft()
+            self._visitors.pop(endpoint, None)
+            if name in self._doors:
+                self._drop_visitor(name)
+                self._visitors[endpoint] = name
+                self._doors[name]()
+
+    def _drop_visitor(self, name: bytes) -> None:
+        for endpoint in [found for found, given in self._visitors.items() if given == name]:
+            del self._visitors[endpoint]
+            if endpoint in self._ucx.endpoints(self._name):
+                self._fail(endpoint)
+
+    def _fail(self, endpoint: int) -> None:
+        self._ucx.fail(endpoint)
+        self._ucx.ucp.ucp_worker_progress(self._worker)
 
     def _registration(self, address: int, length: int, gpu: int | None) -> Any:
         return self._bindings.nixlRegDList(self._kind(gpu), [(address, length, gpu or 0, "")])
@@ -180,8 +202,8 @@ class Agent:
             raise TransportError(f"NIXL could not {purpose}: {error}") from None
 
 
-class LaneEndpoint:
-    """An endpoint that belongs to one lane, so that stopping its reads stops no other's.
+class Connection:
+    """An endpoint that belongs to one lane, so that stopping its transfers stops no other's.
 
     NIXL keeps one endpoint for each name, so the peer is loaded under a name made up for this.
     NIXL cannot replace a key either: when the peer reuses an address, the lane makes a new one.
@@ -194,41 +216,44 @@ class LaneEndpoint:
             before = agent._ucx.endpoints(agent._name)
             self._load(key)
             (self._endpoint,) = agent._ucx.endpoints(agent._name) - before
+        agent._visitors.pop(self._endpoint, None)
+
+    def knock(self, name: bytes) -> Pending:
+        return Knock(self._owner._ucx, self._endpoint, name)
 
     def can_take(self, key: Key) -> bool:
         if key.number in self._keys:
             return True
         return len(self._keys) < MOST_KEYS and not any(map(key.overlaps, self._keys.values()))
 
-    def read(self, buffer: torch.Tensor, key: Key, address: int) -> ReadRequest:
+    def move(self, buffer: torch.Tensor, key: Key, address: int, *, writes: bool) -> Pending:
         owner = self._owner
         owner.register(buffer)
-        with owner._calling("read from the peer"):
+        with owner._calling("start a transfer"):
             if key.number not in self._keys:
                 self._load(key)
             local = owner._extent(buffer.data_ptr(), buffer.numel(), _gpu_of(buffer))
             remote = owner._extent(address, buffer.numel(), key.gpu)
-            read = owner._bindings.NIXL_READ
-            return _PendingRead(owner, owner._agent.createXferReq(read, local, remote, self._name))
+            way = owner._bindings.NIXL_WRITE if writes else owner._bindings.NIXL_READ
+            return _Move(owner, owner._agent.createXferReq(way, local, remote, self._name))
 
-    def try_read(self, buffer: torch.Tensor, key: Key) -> TrialRead:
-        """Read from the start of the allocation that this connection was made with."""
+    def try_move(self, buffer: torch.Tensor, key: Key, *, writes: bool) -> TrialMove:
+        """To or from the start of the allocation that this connection was made with."""
         # In the metadata, UCX's packed key follows the allocation's address, length and device.
         extent = struct.pack("<QQQ", key.address, key.length, key.gpu or 0)
         packed = key.metadata.partition(extent)[2]
         if not packed or buffer.numel() > key.length:
             raise TransportError("the peer's key does not fit its probe")
-        ucx, length = self._owner._ucx, buffer.numel()
-        return TrialRead(ucx, self._endpoint, packed, buffer.data_ptr(), key.address, length)
+        ends = buffer.data_ptr(), key.address, buffer.numel()
+        return TrialMove(self._owner._ucx, self._endpoint, packed, *ends, writes=writes)
 
     def stop(self) -> None:
-        """Fail the reads that are in flight, and tell the peer's UCX that this end has gone."""
+        """Fail what is in flight, and tell the peer's UCX that this end has gone."""
         if self._is_known():
-            self._owner._ucx.fail(self._endpoint)
-            self._owner._ucx.ucp.ucp_worker_progress(self._owner._worker)
+            self._owner._fail(self._endpoint)
 
     def close(self) -> None:
-        """Call it once no read is in flight."""
+        """Call it once no transfer is in flight."""
         self.stop()
         if self._is_known():
             self._owner._agent.invalidateRemoteMD(self._name)
@@ -249,7 +274,7 @@ class LaneEndpoint:
         self._keys[key.number] = key
 
 
-class _PendingRead:
+class _Move:
     def __init__(self, owner: Agent, handle: int) -> None:
         self._owner, self._handle = owner, handle
         try:
@@ -260,7 +285,7 @@ class _PendingRead:
 
     def is_done(self) -> bool:
         owner, is_over = self._owner, True
-        with owner._calling("read from the peer, which may be gone"):
+        with owner._calling("finish a transfer, so the peer may be gone"):
             try:
                 is_over = owner._agent.getXferStatus(self._handle) != owner._bindings.NIXL_IN_PROG
             finally:

@@ -1,24 +1,44 @@
-"""Three things that NIXL does not offer, asked of the UCX inside it.
+"""Four things that NIXL does not offer, asked of the UCX inside it.
 
-NIXL does not say which path a read takes, whether polling moved anything, or how to stop a read
-that is in flight. UCX can do all three, given its own handles, which it lists in its in-process
-file tree. One call here is not in UCX's public API, so the NIXL version is pinned.
+NIXL does not say which path a transfer takes or whether polling moved anything, and can stop
+neither its own transfers nor a peer's. UCX can do all four, given its own handles, which it lists
+in its in-process file tree. One call here is not in UCX's public API, so NIXL's version is pinned.
 """
 
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref, c_char_p, c_int8, c_size_t, c_uint32, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import POINTER, byref, c_char_p, c_int8, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from sparsesync.control.errors import TransportError
 from sparsesync.engine.transport.ucx import process
 from sparsesync.engine.transport.ucx.route import resources_of
 
 _ON_ENTRY = ctypes.CFUNCTYPE(None, c_char_p)
+#: ucp_am_recv_callback_t. Its last argument is a set of flags, and then the endpoint.
+_ON_MESSAGE = ctypes.CFUNCTYPE(
+    c_int8, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, POINTER(c_uint64)
+)
 _IN_PROGRESS, _CANCELLED, _LAST_ERROR = 1, -16, -100  # ucs_status_t
-_NO_IMMEDIATE_COMPLETION, _MULTI_SEND = 1 << 16, 1 << 19  # ucp_op_attr_t
+_HAS_FLAGS, _NO_IMMEDIATE_COMPLETION, _MULTI_SEND = 1 << 4, 1 << 16, 1 << 19  # ucp_op_attr_t
+_WITH_REPLY, _EAGER = 1, 2  # ucp_send_am_flags
+_HAS_ENDPOINT = 1  # ucp_am_recv_attr_t
+_ID_AND_CALLBACK = 0b101  # ucp_am_handler_param_field
+_KNOCK = 31  # The number of our one active message. NIXL's own count from 0.
 _INFO_STRING_AND_SIZE = 0b11  # ucp_req_attr_field
+
+
+class _Handler(ctypes.Structure):
+    _fields_ = (  # ucp_am_handler_param_t
+        ("field_mask", c_uint64),
+        ("id", c_uint32),
+        ("flags", c_uint32),
+        ("cb", _ON_MESSAGE),
+        ("arg", c_void_p),
+    )
 
 
 class InnerUcx:
@@ -29,7 +49,9 @@ class InnerUcx:
         self.ucs.ucs_string_buffer_cstr.restype = c_char_p
         self.ucs.ucs_status_string.restype = c_char_p
         self.ucp.ucp_get_version_string.restype = c_char_p
-        self.ucp.ucp_get_nbx.restype = ctypes.c_ssize_t
+        for start in self.ucp.ucp_get_nbx, self.ucp.ucp_put_nbx, self.ucp.ucp_am_send_nbx:
+            start.restype = ctypes.c_ssize_t
+        self.ucp.ucp_worker_set_am_recv_handler.restype = c_int8
         self.ucp.ucp_request_check_status.restype = c_int8
         self.ucp.ucp_ep_rkey_unpack.restype = c_int8
         self._set_failed = self.ucp.ucp_ep_set_lanes_failed_schedule
@@ -50,8 +72,25 @@ class InnerUcx:
         return {int(name, 16) for name in self._list(f"{_worker_path(agent)}/ep")}
 
     def fail(self, endpoint: int) -> None:
-        """At the next progress, end its requests as a peer's death would."""
+        """At the next progress, end its requests as a peer's death would, and drop the peer's."""
         self._set_failed(c_void_p(endpoint), c_uint64(0), c_int8(_CANCELLED))
+
+    def hear_knocks(self, worker: c_void_p, hear: Callable[[bytes, int], None]) -> object:
+        """Have `hear` told the name and the endpoint of each `Knock`. Keep the result alive."""
+
+        def on_message(_: int, name: int, length: int, __: int, ___: int, more: Any) -> int:
+            if more[0] & _HAS_ENDPOINT:
+                hear(ctypes.string_at(name, length), more[1])
+            return 0
+
+        callback = _ON_MESSAGE(on_message)
+        handler = _Handler(_ID_AND_CALLBACK, _KNOCK, 0, callback)
+        self.check(self.ucp.ucp_worker_set_am_recv_handler(worker, byref(handler)))
+        return callback
+
+    def check(self, status: int) -> None:
+        if status:
+            raise TransportError(f"UCX: {self.ucs.ucs_status_string(status).decode()}")
 
     def _list(self, path: str) -> list[bytes]:
         # UCX holds a spin lock meanwhile. Had another thread the GIL, it could spin on that lock
@@ -70,43 +109,71 @@ class InnerUcx:
         return int(address, 16)
 
 
-class TrialRead:
-    """A read like NIXL's, on its endpoint, whose request is kept so that UCX can describe it."""
-
-    def __init__(
-        self, ucx: InnerUcx, endpoint: int, key: bytes, local: int, remote: int, length: int
-    ) -> None:
-        self._ucx, self._key = ucx, c_void_p()
-        #: The protocol and the devices that carried it, once it has succeeded.
-        self.description = ""
-        self._check(ucx.ucp.ucp_ep_rkey_unpack(c_void_p(endpoint), key, byref(self._key)))
-        parameters = (c_uint32 * 64)(_NO_IMMEDIATE_COMPLETION | _MULTI_SEND)
-        extent = c_void_p(local), c_size_t(length), c_uint64(remote)
-        request = ucx.ucp.ucp_get_nbx(c_void_p(endpoint), *extent, self._key, parameters)
+class _Request:
+    def __init__(self, ucx: InnerUcx, request: int) -> None:
+        self._ucx, self._request = ucx, c_void_p(request)
         if _LAST_ERROR <= request < 0:
-            ucx.ucp.ucp_rkey_destroy(self._key)
-            self._check(request)
-        self._request = c_void_p(request)
+            ucx.check(request)
 
     def is_done(self) -> bool:
         """Raises if it failed. Do not ask again after that, or after True."""
-        ucp = self._ucx.ucp
-        status = ucp.ucp_request_check_status(self._request)
+        status = self._ucx.ucp.ucp_request_check_status(self._request)
         if status == _IN_PROGRESS:
             return False
-        if not status:
-            text = ctypes.create_string_buffer(1024)
-            attributes = (c_uint64 * 8)(_INFO_STRING_AND_SIZE, ctypes.addressof(text), len(text))
-            ucp.ucp_request_query(self._request, attributes)
-            self.description = text.value.decode(errors="replace")
-        ucp.ucp_request_free(self._request)
-        ucp.ucp_rkey_destroy(self._key)
-        self._check(status)
+        self._finish(has_succeeded=not status)
+        self._ucx.ucp.ucp_request_free(self._request)
+        self._ucx.check(status)
         return True
 
-    def _check(self, status: int) -> None:
-        if status:
-            raise TransportError(f"UCX: {self._ucx.ucs.ucs_status_string(status).decode()}")
+    def _finish(self, *, has_succeeded: bool) -> None:
+        pass
+
+
+class Knock(_Request):
+    """Sends a name down an endpoint, so that the peer can tell which of its own it leads to."""
+
+    def __init__(self, ucx: InnerUcx, endpoint: int, name: bytes) -> None:
+        self._name = name  # UCX reads it until the request ends.
+        parameters = (c_uint32 * 64)(_NO_IMMEDIATE_COMPLETION | _HAS_FLAGS, _WITH_REPLY | _EAGER)
+        message = name, c_size_t(len(name)), None, c_size_t(0)
+        request = ucx.ucp.ucp_am_send_nbx(c_void_p(endpoint), _KNOCK, *message, parameters)
+        super().__init__(ucx, request)
+
+
+class TrialMove(_Request):
+    """A transfer like NIXL's, on its endpoint, whose request is kept for UCX to describe."""
+
+    def __init__(
+        self,
+        ucx: InnerUcx,
+        endpoint: int,
+        key: bytes,
+        local: int,
+        remote: int,
+        length: int,
+        *,
+        writes: bool,
+    ) -> None:
+        self._key = c_void_p()
+        #: The protocol and the devices that carried it, once it has succeeded.
+        self.description = ""
+        ucx.check(ucx.ucp.ucp_ep_rkey_unpack(c_void_p(endpoint), key, byref(self._key)))
+        parameters = (c_uint32 * 64)(_NO_IMMEDIATE_COMPLETION | _MULTI_SEND)
+        extent = c_void_p(local), c_size_t(length), c_uint64(remote)
+        start = ucx.ucp.ucp_put_nbx if writes else ucx.ucp.ucp_get_nbx
+        try:
+            super().__init__(ucx, start(c_void_p(endpoint), *extent, self._key, parameters))
+        except TransportError:
+            ucx.ucp.ucp_rkey_destroy(self._key)
+            raise
+
+    def _finish(self, *, has_succeeded: bool) -> None:
+        if has_succeeded:
+            text = ctypes.create_string_buffer(1024)
+            attributes = (c_uint64 * 8)(_INFO_STRING_AND_SIZE, ctypes.addressof(text), len(text))
+            self._ucx.ucp.ucp_request_query(self._request, attributes)
+            self.description = text.value.decode(errors="replace")
+        self._ucx.ucp.ucp_rkey_destroy(self._key)
 
 
 def _worker_path(agent: str) -> str:

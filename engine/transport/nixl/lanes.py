@@ -1,11 +1,15 @@
-"""The two ends of a NIXL lane. The receiver reads each buffer out of the sender's memory.
+"""The two ends of a NIXL lane. One lends its buffers in turn, and the other moves the bytes.
 
-    sender: Readable(key, address, length)    receiver: Read    sender: Intact
+    lender: Lent(key, address, length)    mover: Moved    lender: Intact
 
-These go by the ticket's connection, in the order of the calls. Only the receiver's own requests
-write to its memory, so it alone can stop them, whatever state the sender is in. A sender that gives
-up reuses its buffer at once, and a read may then return other bytes: so a receive ends only on
-`Intact`, the sender's word that it held the buffer until the read was over.
+These go by the ticket's connection, in the order of the calls. The receiver lends and the sender
+writes, unless `transport.py` has agreed on the reverse.
+
+Either end can give up, whatever state the other is in, and have its buffers back. The mover stops
+its own requests. The lender shuts its door: it drops the mover's endpoint, and revokes the keys for
+writing. So that it knows that endpoint, the mover knocks on each new connection, and moves nothing
+until it hears `Recognized`. A transfer counts only on `Intact`, the lender's word that it held the
+buffer until the end.
 """
 
 from __future__ import annotations
@@ -13,9 +17,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,30 +29,40 @@ from sparsesync.control.errors import TransportError
 from sparsesync.control.net.channel import Channel
 from sparsesync.control.tasks import finished
 from sparsesync.engine.transport.interface import Route, check_call
-from sparsesync.engine.transport.nixl.agent import Agent, Key, LaneEndpoint, ReadRequest
-from sparsesync.engine.transport.nixl.inner_ucx import TrialRead
+from sparsesync.engine.transport.nixl.agent import Agent, Connection, Pending
+from sparsesync.engine.transport.nixl.inner_ucx import TrialMove
+from sparsesync.engine.transport.nixl.keys import Key
 from sparsesync.engine.transport.tickets import Failed, expect
-from sparsesync.engine.transport.ucx.route import route_of_read
+from sparsesync.engine.transport.ucx.route import route_of_move
 
 logger = logging.getLogger("sparsesync")
 
 CLOSE_S = 5.0
-MOST_OFFERS = 1024
+MOST_LENT = 1024
+DOOR_BYTES = 16
 
-_abandoned: list[torch.Tensor] = []  # Of reads that never ended: their memory must not be reused.
+_abandoned: list[object] = []  # Of transfers that never ended: their memory must not be reused.
 
 
 @message(14)
 @dataclass(frozen=True)
-class Readable:
+class Lent:
     key: Key
     address: int
     length: int
+    #: The name to knock with.
+    door: bytes = field(repr=False)
+
+
+@message(99)
+@dataclass(frozen=True)
+class Recognized:
+    pass
 
 
 @message(15)
 @dataclass(frozen=True)
-class Read:
+class Moved:
     #: How UCX carried the probe, which is the first buffer of a lane.
     description: str = ""
 
@@ -63,24 +78,36 @@ class _LaneCall:
     buffer: torch.Tensor
     #: The reason for its failure, if any.
     done: asyncio.Future[str | None]
-    transfer: ReadRequest | None = None
+    #: At the moving end, while it is in flight.
+    transfer: Pending | None = None
+    #: At the lending end, if the peer is to write with it.
+    key: Key | None = None
 
 
 class _End:
     copied_bytes = 0
 
-    def __init__(self, agent: Agent, channel: Channel) -> None:
+    def __init__(self, agent: Agent, channel: Channel, *, sends: bool) -> None:
         self.route = Route("nixl")
-        self._agent, self._channel = agent, channel
+        self._agent, self._channel, self._sends = agent, channel, sends
+        self._is_open = False
+        self._description = ""
         self._failure: str | None = None
         self._calls: deque[_LaneCall] = deque()
         self._watcher = asyncio.create_task(self._watch())
 
+    async def open(self, probe: torch.Tensor) -> None:
+        await self._carry(probe)
+        self.route = route_of_move(self._description, "cuda" if probe.is_cuda else "host")
+        self._is_open = True
+
     async def send(self, buffer: torch.Tensor) -> None:
-        check_call(buffer, sending=True, is_sender=False)
+        check_call(buffer, sending=True, is_sender=self._sends)
+        await self._carry(buffer)
 
     async def receive(self, buffer: torch.Tensor) -> None:
-        check_call(buffer, sending=False, is_sender=True)
+        check_call(buffer, sending=False, is_sender=self._sends)
+        await self._carry(buffer)
 
     async def close(self) -> None:
         self.abort("the lane was closed")
@@ -93,13 +120,15 @@ class _End:
             self._channel.close()
             self._wind_up()
 
-    def _begin(self, buffer: torch.Tensor) -> _LaneCall:
+    async def _carry(self, buffer: torch.Tensor) -> None:
         if self._failure is not None:
             raise TransportError(self._failure)
-        self._calls.append(_LaneCall(buffer, asyncio.get_running_loop().create_future()))
-        return self._calls[-1]
-
-    async def _wait(self, done: asyncio.Future[str | None]) -> None:
+        done = asyncio.get_running_loop().create_future()
+        self._calls.append(_Call(buffer, done))
+        try:
+            self._begin(self._calls[-1])
+        except TransportError as error:
+            self.abort(str(error))
         try:
             reason = await asyncio.shield(done)
         except asyncio.CancelledError:
@@ -112,11 +141,16 @@ class _End:
     async def _watch(self) -> None:
         try:
             while self._failure is None:
-                await self._hear()
+                heard = await expect(self._channel, object)
+                if self._failure is None:
+                    self._hear(heard)
         except TransportError as error:
             self.abort(str(error))
 
-    async def _hear(self) -> None:
+    def _begin(self, call: _Call) -> None:
+        raise NotImplementedError
+
+    def _hear(self, heard: object) -> None:
         raise NotImplementedError
 
     def _wind_up(self) -> None:
@@ -125,141 +159,146 @@ class _End:
             self._calls.popleft().done.set_result(self._failure)
 
 
-class SendingEnd(_End):
-    _description = ""
+class LendingEnd(_End):
+    def __init__(self, agent: Agent, channel: Channel, *, sends: bool) -> None:
+        super().__init__(agent, channel, sends=sends)
+        self._door = secrets.token_bytes(DOOR_BYTES)
+        agent.open_door(self._door, lambda: channel.send(Recognized()))
 
-    async def open(self, probe: torch.Tensor) -> None:
-        await self.send(probe)
-        self.route = _route(self._description, probe)
-
-    async def send(self, buffer: torch.Tensor) -> None:
-        check_call(buffer, sending=True, is_sender=True)
-        done = self._begin(buffer).done
-        try:
-            key = self._agent.register(buffer)
-        except TransportError as error:
-            self.abort(str(error))
-        else:
-            self._channel.send(Readable(key, buffer.data_ptr(), buffer.numel()))
-            # Without RDMA this side answers the reads, and with it, requests for a connection.
-            self._agent.poll(self._is_waiting)
-        await self._wait(done)
+    def _begin(self, call: _Call) -> None:
+        buffer = call.buffer
+        key = self._agent.register(buffer)
+        if self._is_open and not self._sends:  # The probe holds nothing, and outlives every lane.
+            call.key = key
+            self._agent.loans.begin_write(key, self._door)
+        self._channel.send(Lent(key, buffer.data_ptr(), buffer.numel(), self._door))
+        # Without RDMA this side serves the transfers, and with it, requests for a connection.
+        self._agent.poll(self._is_waiting)
 
     def _is_waiting(self) -> bool:
         return bool(self._calls)
 
-    async def _hear(self) -> None:
-        read = await expect(self._channel, Read)
-        if not self._calls:
+    def _hear(self, heard: object) -> None:
+        if not isinstance(heard, Moved) or not self._calls:
             raise TransportError("the peer broke the lane protocol")
-        self._description = self._description or read.description[:1024]
+        self._description = self._description or heard.description[:1024]
         self._channel.send(Intact())
-        self._calls.popleft().done.set_result(None)
+        call = self._calls.popleft()
+        call.done.set_result(None)
+        if call.key is not None:
+            self._agent.loans.end_write(call.key, self._door)
 
     def _wind_up(self) -> None:
-        # UCX emulates reads over RDMA too, of GPU memory that the NIC cannot reach.
-        if not (self.route.rdma and "zero-copy" in self._description):
-            for call in self._calls:
-                self._agent.keep_mapped(call.buffer)
+        self._agent.shut_door(self._door)
         super()._wind_up()
 
 
-class ReceivingEnd(_End):
-    """The first `_started` calls have met their offers, and the first `_reported` are read."""
+class MovingEnd(_End):
+    """The first `_started` calls have met their loans, and the first `_reported` are moved."""
 
-    def __init__(self, agent: Agent, channel: Channel) -> None:
-        super().__init__(agent, channel)
-        self._offers: deque[Readable] = deque()
+    def __init__(self, agent: Agent, channel: Channel, *, sends: bool) -> None:
+        super().__init__(agent, channel, sends=sends)
+        self._lent: deque[Lent] = deque()
         self._started = self._reported = 0
-        #: The last is in use. Earlier ones are closed when no read is in flight.
-        self._connections: list[LaneEndpoint] = []
-        self._trial: TrialRead | None = None
+        self._connection: Connection | None = None
+        self._knock: Pending | None = None
+        self._is_recognized = False
+        self._trial: TrialMove | None = None
+        #: Of the first request that failed.
+        self._fault: str | None = None
         self._give_up_s = math.inf
 
-    async def open(self, probe: torch.Tensor) -> None:
-        await self.receive(probe)
-        assert self._trial is not None
-        self.route = _route(self._trial.description, probe)
+    def _begin(self, call: _Call) -> None:
+        self._start_moves()
 
-    async def receive(self, buffer: torch.Tensor) -> None:
-        check_call(buffer, sending=False, is_sender=False)
-        done = self._begin(buffer).done
-        self._start_reads()
-        await self._wait(done)
-
-    async def _hear(self) -> None:
-        heard = await expect(self._channel, object)
-        if self._failure is not None:
-            return
-        if isinstance(heard, Readable) and len(self._offers) < MOST_OFFERS:
-            self._offers.append(heard)
-            self._start_reads()
+    def _hear(self, heard: object) -> None:
+        if isinstance(heard, Lent) and len(self._lent) < MOST_LENT:
+            self._lent.append(heard)
+        elif isinstance(heard, Recognized) and self._connection and not self._is_recognized:
+            self._is_recognized = True
         elif isinstance(heard, Intact) and self._reported:
             self._started, self._reported = self._started - 1, self._reported - 1
             self._calls.popleft().done.set_result(None)
         else:
             raise TransportError("the peer broke the lane protocol")
+        self._start_moves()
 
-    def _start_reads(self) -> None:
-        try:
-            while self._offers and self._started < len(self._calls):
-                call = self._calls[self._started]
-                call.transfer = self._read(call.buffer, self._offers.popleft())
-                self._started += 1
-                self._agent.poll(self._settle)
-        except TransportError as error:
-            self.abort(str(error))
+    def _start_moves(self) -> None:
+        while self._lent and self._started < len(self._calls):
+            call, lent = self._calls[self._started], self._lent[0]
+            lengths = call.buffer.numel(), lent.length
+            sent, room = lengths if self._sends else lengths[::-1]
+            if sent != room:
+                raise TransportError(f"{sent} bytes were sent to a buffer of {room}")
+            if (connection := self._connection_for(lent)) is None:
+                return
+            if self._trial is None:
+                self._trial = connection.try_move(call.buffer, lent.key, writes=self._sends)
+                call.transfer = self._trial
+            else:
+                place = lent.key, lent.address
+                call.transfer = connection.move(call.buffer, *place, writes=self._sends)
+            self._lent.popleft()
+            self._started += 1
+            self._agent.poll(self._settle)
 
-    def _read(self, buffer: torch.Tensor, offer: Readable) -> ReadRequest:
-        if offer.length != buffer.numel():
-            raise TransportError(f"{offer.length} bytes were sent to a buffer of {buffer.numel()}")
-        if not self._connections or not self._connections[-1].can_take(offer.key):
-            self._connections.append(LaneEndpoint(self._agent, offer.key))
-        if self._trial is None:
-            self._trial = self._connections[-1].try_read(buffer, offer.key)
-            return self._trial
-        return self._connections[-1].read(buffer, offer.key, offer.address)
+    def _connection_for(self, lent: Lent) -> Connection | None:
+        """None until the lender has recognized one that can take the key."""
+        if self._connection is not None and self._connection.can_take(lent.key):
+            return self._connection if self._is_recognized else None
+        # The lender drops the last connection at the next knock, so that one must be idle.
+        if not self._started and self._knock is None:
+            self._disconnect()
+            self._connection, self._is_recognized = Connection(self._agent, lent.key), False
+            self._knock = self._connection.knock(lent.door[:DOOR_BYTES])
+            self._agent.poll(self._settle)
+        return None
 
     def _settle(self) -> bool:
-        """Report the reads that have ended, in order, and say whether any is still in flight."""
-        is_reading, failure = False, None
-        for call in self._calls:
-            try:
-                if call.transfer is not None and call.transfer.is_done():
-                    call.transfer = None
-            except TransportError as error:
-                call.transfer, failure = None, failure or str(error)
-            is_reading = is_reading or call.transfer is not None
-        if failure is not None:
-            self.abort(failure)
+        """Report the transfers that have ended, in order, and say whether to go on polling."""
+        self._knock = self._if_in_flight(self._knock)
+        for call in list(self._calls):
+            call.transfer = self._if_in_flight(call.transfer)
+        if self._fault is not None:
+            self.abort(self._fault)
         if self._failure is not None:
-            return self._settle_failure(is_reading)
+            return self._settle_failure()
         while self._reported < self._started and self._calls[self._reported].transfer is None:
             self._reported += 1
-            self._channel.send(Read(self._trial.description if self._trial else ""))
-        while not is_reading and len(self._connections) > 1:
-            self._connections.pop(0).close()
-        return is_reading
+            self._description = self._trial.description if self._trial else ""
+            self._channel.send(Moved(self._description))
+        return self._is_in_flight() or not self._is_recognized
+
+    def _if_in_flight(self, request: Pending | None) -> Pending | None:
+        try:
+            return None if request is None or request.is_done() else request
+        except TransportError as error:
+            self._fault = self._fault or str(error)
+            return None
+
+    def _is_in_flight(self) -> bool:
+        return self._knock is not None or any(call.transfer for call in self._calls)
 
     def _wind_up(self) -> None:
         self._give_up_s = time.monotonic() + CLOSE_S
-        self._offers.clear()
-        for connection in self._connections:
-            connection.stop()
-        if self._settle_failure(any(call.transfer for call in self._calls)):
+        self._lent.clear()
+        if self._connection is not None:
+            self._connection.stop()
+        if self._settle_failure():
             self._agent.poll(self._settle)
 
-    def _settle_failure(self, is_reading: bool) -> bool:
-        if is_reading and time.monotonic() < self._give_up_s:
-            return True
-        if is_reading:
+    def _settle_failure(self) -> bool:
+        if self._is_in_flight():
+            if time.monotonic() < self._give_up_s:
+                return True
             logger.warning("NIXL kept %d buffers of a closed lane", len(self._calls))
-            _abandoned.extend(call.buffer for call in self._calls)
-        while self._connections:
-            self._connections.pop().close()
+            _abandoned.extend([self._knock, *(call.buffer for call in self._calls)])
+            self._knock = None
+        self._disconnect()
         super()._wind_up()
         return False
 
-
-def _route(description: str, probe: torch.Tensor) -> Route:
-    return route_of_read(description, "cuda" if probe.is_cuda else "host")
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None

@@ -30,8 +30,8 @@ def route_of(endpoint_info: str, memory: str) -> Route:
     return _route("ucx", protocol + carriers, resources, memory)
 
 
-def route_of_read(request_info: str, memory: str) -> Route:
-    """The path of one NIXL read, from "{flags} get into host memory length 8 PROTOCOL CARRIERS"."""
+def route_of_move(request_info: str, memory: str) -> Route:
+    """The path of a NIXL transfer, from "{flags} put from host memory length 8 PROTOCOL PATHS"."""
     protocol = request_info.partition(" length ")[2]
     return _route("nixl", protocol, list(dict.fromkeys(_RESOURCE.findall(protocol))), memory)
 

@@ -1,6 +1,7 @@
 """What only NIXL has to get right: registrations, and what a peer can reach."""
 
 import asyncio
+import contextlib
 import gc
 import mmap
 import weakref
@@ -12,24 +13,77 @@ import torch
 
 from sparsesync.control.errors import TransportError
 from sparsesync.engine.transport.nixl import agent, library
-from sparsesync.engine.transport.nixl.lanes import Intact
+from sparsesync.engine.transport.nixl.keys import Key, Loans
+from sparsesync.engine.transport.nixl.lanes import Intact, LendingEnd, Lent
 from sparsesync.engine.transport.nixl.transport import PROBE_BYTES
-from sparsesync.engine.transport.ucx.route import route_of_read
+from support import lanes
 from support.lanes import blank, join, pattern, transport_of
 
 pytestmark = pytest.mark.timeout(120)
 
 
-@pytest.fixture(params=["nixl-shm", "nixl-tcp"])
-async def sides(request):
-    async with transport_of(request.param) as publisher, transport_of(request.param) as subscriber:
+#: By what UCX may use, and who moves the bytes. Only "cma" needs nothing of the other process.
+PATHS = ["sysv-write", "tcp-write", "sysv-read", "tcp-read", "cma-read"]
+if "nixl-rdma" in lanes.KINDS:
+    PATHS = ["rdma-write"]
+
+
+def over(*ways):
+    return pytest.mark.parametrize(
+        "sides", [path for path in PATHS if any(way in path for way in ways)], indirect=True
+    )
+
+
+@pytest.fixture(params=sorted({PATHS[0], PATHS[-1]}))
+async def sides(request, monkeypatch):
+    path, way = request.param.split("-")
+    if path == "sysv":
+        monkeypatch.setenv("UCX_TLS", "sysv")
+    kind = f"nixl-{path}"
+    async with transport_of(kind) as publisher, transport_of(kind) as subscriber:
         publisher.moves_cuda = subscriber.moves_cuda = True  # So that the lanes come bare.
+        if way == "read" and path != "cma":  # As when UCX has cuda_ipc, but moves host memory.
+            publisher._host = subscriber._host = "one host"
         yield publisher, subscriber
 
 
 async def move(ends, sent, received):
     await asyncio.gather(ends[0].send(sent), ends[1].receive(received))
     assert torch.equal(sent, received)
+
+
+def by_role(ends):
+    """The lender, then the mover."""
+    return ends if isinstance(ends[0], LendingEnd) else ends[::-1]
+
+
+@contextlib.contextmanager
+def said_by(lane):
+    said, send = [], lane._channel.send
+    with mock.patch.object(lane._channel, "send", lambda one: (said.append(one), send(one))):
+        yield said
+
+
+@contextlib.contextmanager
+def unaware(mover):
+    """As a process that was stopped, and acts on what it knew before."""
+    with mock.patch.object(mover, "abort"):
+        yield
+    mover.abort("it has heard")
+
+
+async def try_late(mover, lender, buffer, key):
+    """Start a transfer, and give both agents ample turns to carry it out."""
+    with contextlib.suppress(TransportError):
+        transfer = mover._connection.move(buffer, key, key.address, writes=mover._sends)
+        for _ in range(50):
+            lender._agent._progress()
+            if transfer.is_done():
+                return
+            await asyncio.sleep(0.001)
+        mover._connection.stop()
+        while not transfer.is_done():
+            await asyncio.sleep(0.001)
 
 
 def registered(transport):
@@ -43,7 +97,7 @@ async def test_an_allocation_is_registered_once_and_until_it_is_freed(sides):
     for start in range(0, 1 << 20, 1 << 17):
         await move(ends, slab[start : start + 1000], pool[2 * start : 2 * start + 1000])
     assert [registered(side) for side in sides] == [[1 << 20], [1 << 21]]
-    assert sides[0]._agent.register(slab).number == 1
+    assert sides[0]._agent.register(slab).number <= 1  # Only the probe may come before it.
     del slab, pool
     assert [registered(side) for side in sides] == [[], []]
 
@@ -53,64 +107,115 @@ async def test_an_address_that_is_allocated_again_gets_a_new_key(sides, monkeypa
     ends = await join(*sides)
     memory = mmap.mmap(-1, 1 << 20)
     for seed, size in enumerate([1000, 1 << 20, 70_000, 70_000]):
-        sent = torch.frombuffer(memory, dtype=torch.uint8, count=size).copy_(pattern(size, seed))
-        await move(ends, sent, blank(size))
-        del sent
-    many = [pattern(9000, seed) for seed in range(10)]
-    await asyncio.gather(*(move(ends, sent, blank(9000)) for sent in many))
-    assert len(ends[1]._connections) == 1
-
-
-async def test_a_peer_gets_the_key_of_no_allocation_that_was_not_sent_to_it(sides):
-    ours, theirs = await join(*sides, 0), await join(*sides, 1)
-    shared, private = pattern(4096, 1), pattern(4096, 2)
-    await move(ours, private, blank(4096))
-    await move(theirs, shared, blank(4096))
-    key = sides[0]._agent.register(shared)
-    (connection,) = theirs[1]._connections
-    assert {known.length for known in connection._keys.values()} == {PROBE_BYTES, 4096}
-    for claimed in key, replace(key, number=99, address=private.data_ptr()):
-        with pytest.raises(TransportError, match="NOT_FOUND"):
-            connection.read(blank(4096), claimed, private.data_ptr())
-
-
-async def test_a_read_does_not_count_unless_the_sender_held_its_buffer(sides):
-    sender, receiver = await join(*sides)
-    send = sender._channel.send
-
-    def give_up_instead_of_confirming(message):
-        if isinstance(message, Intact):
-            sending.cancel()
-            asyncio.get_running_loop().call_soon(sender.abort, "it gave up")
+        reused = torch.frombuffer(memory, dtype=torch.uint8, count=size)
+        if isinstance(ends[0], LendingEnd):
+            await move(ends, reused.copy_(pattern(size, seed)), blank(size))
         else:
-            send(message)
+            await move(ends, pattern(size, seed), reused)
+        del reused
+    await asyncio.gather(*(move(ends, pattern(9000, seed), blank(9000)) for seed in range(10)))
+    lender, mover = by_role(ends)
+    assert len(mover._connection._keys) <= 4 and len(lender._agent._visitors) == 1
 
-    sender._channel.send = give_up_instead_of_confirming
-    sending = asyncio.create_task(sender.send(pattern(9000)))
-    with pytest.raises(TransportError, match="at the other end"):
-        await receiver.receive(blank(9000))
+
+@pytest.mark.parametrize("host", [None, "another", ""])
+async def test_the_sender_writes_unless_both_ends_could_copy_directly_within_a_host(host):
+    async with transport_of("nixl-shm") as publisher, transport_of("nixl-shm") as subscriber:
+        publisher.moves_cuda = True
+        if host is not None:
+            subscriber._host = host
+        sender, _ = await join(publisher, subscriber)
+        assert isinstance(sender, LendingEnd) == (host is None)
 
 
-@pytest.mark.parametrize("is_emulated_over_rdma", [False, True])
-async def test_an_abandoned_send_keeps_its_memory_for_a_late_reader_within_a_cap(
-    sides, monkeypatch, is_emulated_over_rdma
-):
-    monkeypatch.setattr(agent, "MOST_KEPT_MAPPED", 2)
-    sender, _ = await join(*sides)
-    if is_emulated_over_rdma:
-        sender._description = "get into cuda memory length 8 software emulation rc_mlx5/mlx5_0:1"
-        sender.route = route_of_read(sender._description, "cuda")
-        assert sender.route.rdma
-    buffers = [blank(9000) for _ in range(3)]
+@over("write")
+async def test_a_sender_gives_no_key_and_gets_only_that_of_the_buffer_to_fill(sides):
+    ours, theirs = await join(*sides, 0), await join(*sides, 1)
+    private, meant, slab = blank(4096), blank(5000), pattern(5000)
+    await move(ours, slab[:4096], private)
+    with said_by(theirs[0]) as by_sender, said_by(theirs[1]) as by_receiver:
+        await move(theirs, slab, meant)
+    assert [type(said).__name__ for said in by_sender] == ["Moved"]
+    (key,) = [said.key for said in by_receiver if isinstance(said, Lent)]
+    assert (key.address, key.length) == (meant.data_ptr(), 5000)
+    # NIXL holds a transfer to what the metadata covers, whatever the message claims.
+    outside = private.data_ptr(), meant.data_ptr() + 1, meant.data_ptr() - 1
+    for address in outside:
+        for claimed in key, replace(key, number=99, address=address):
+            with pytest.raises(TransportError, match="NOT_FOUND"):
+                theirs[0]._connection.move(slab, claimed, address, writes=True)
+
+
+@over("write")
+async def test_a_write_that_comes_after_its_lane_has_closed_lands_nowhere(sides):
+    sender, receiver = ends = await join(*sides)
+    other = await join(*sides, 1)
+    buffer, sent = blank(9000), pattern(9000)
+    await move(ends, sent, buffer)
+    key = sides[1]._agent.register(buffer)
+    receiving = asyncio.create_task(receiver.receive(buffer.zero_()))
+    await asyncio.sleep(0)
+    with unaware(sender):
+        receiver.abort("it gave up")
+        assert registered(sides[1]) == []
+        await try_late(sender, receiver, sent, key)
+    assert not buffer.any()
+    with pytest.raises(TransportError, match="it gave up"):
+        await receiving
+    await move(other, sent, buffer)
+
+
+@over("sysv-read", "tcp-read")
+async def test_abandoned_sends_keep_no_memory_and_a_late_read_is_not_served(sides):
+    sender, receiver = await join(*sides)
+    buffers = [pattern(9000, seed) for seed in range(40)]
     storages = [weakref.ref(buffer.untyped_storage()) for buffer in buffers]
     sends = asyncio.gather(*map(sender.send, buffers), return_exceptions=True)
     await asyncio.sleep(0)
-    await sender.close()
+    key, received = sides[0]._agent.register(buffers[0]), blank(9000)
+    with unaware(receiver):
+        sender.abort("it gave up")
+        await try_late(receiver, sender, received, key)
+    assert not received.any()
     assert all(isinstance(outcome, TransportError) for outcome in await sends)
     del buffers, sends
     await asyncio.sleep(0)
     gc.collect()
-    assert [storage() is not None for storage in storages] == [False, True, True]
+    assert not any(storage() for storage in storages)
+
+
+def test_a_key_ends_with_any_lane_that_held_it_but_spares_the_write_of_another():
+    revoked = []
+    loans = Loans(revoked.append)
+    idle, busy, owed, foreign = (Key(number, 0, 1, None, b"") for number in range(4))
+    for key in idle, busy:
+        loans.begin_write(key, b"gone")
+        loans.end_write(key, b"gone")
+    loans.begin_write(owed, b"gone")
+    for key in busy, owed, foreign:
+        loans.begin_write(key, b"other")
+    loans.recall(b"gone")
+    assert revoked == [idle, owed]
+    for key in busy, owed, foreign:
+        loans.end_write(key, b"other")
+    assert revoked == [idle, owed, busy]
+
+
+async def test_a_transfer_does_not_count_unless_the_lender_held_its_buffer(sides):
+    sender, receiver = ends = await join(*sides)
+    lender, mover = by_role(ends)
+    send = lender._channel.send
+
+    def give_up_instead_of_confirming(message):
+        if isinstance(message, Intact):
+            asyncio.get_running_loop().call_soon(lender.abort, "it gave up")
+        else:
+            send(message)
+
+    lender._channel.send = give_up_instead_of_confirming
+    calls = sender.send(pattern(9000)), receiver.receive(blank(9000))
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert "at the other end, it gave up" in str(outcomes[ends.index(mover)])
 
 
 async def test_gpu_memory_is_registered_with_every_nic_so_that_rails_can_meet():

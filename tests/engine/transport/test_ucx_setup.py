@@ -11,7 +11,7 @@ from sparsesync.engine.transport import select
 from sparsesync.engine.transport.interface import Route
 from sparsesync.engine.transport.ucx import driver, library
 from sparsesync.engine.transport.ucx.fabric import nearest_ports, rdma_ports
-from sparsesync.engine.transport.ucx.route import route_of, route_of_read
+from sparsesync.engine.transport.ucx.route import route_of, route_of_move
 from sparsesync.engine.transport.ucx.settings import settings_for
 from support.sysfs import add_adapter, add_device
 
@@ -136,9 +136,9 @@ def test_without_tables_a_route_claims_only_what_every_lane_gives():
 
 def test_the_route_of_a_read_is_not_mistaken_for_its_memory():
     text = "{cpml} get(multi) into cuda/dev0 length 262144 zero-copy %s 9.1 MB/s 2.0 us"
-    direct = route_of_read(text % "50% on srd/rdmap1:1 and 50% on srd/rdmap2:1", "cuda")
+    direct = route_of_move(text % "50% on srd/rdmap1:1 and 50% on srd/rdmap2:1", "cuda")
     assert direct == Route("nixl", "srd/rdmap1:1+srd/rdmap2:1", rdma=True, gpudirect=True)
-    assert route_of_read(text % "cuda_ipc/cuda", "cuda") == Route("nixl", "cuda_ipc/cuda")
+    assert route_of_move(text % "cuda_ipc/cuda", "cuda") == Route("nixl", "cuda_ipc/cuda")
 
 
 def build(prefix, version, verbs=True):
