@@ -4,12 +4,15 @@
 RDMA packets enough to hold the weights, and far too few TCP bytes. Control messages do use TCP.
 
 Importing torch is slow under emulation, so every process is forked from this one, before UCX
-starts. Arguments name the checks to run. The default is "lanes keys doctor sync", where "lanes"
+starts. Arguments name the checks to run. The default is "lanes doctor sync keys", where "lanes"
 is the few tests of the suite that CI has time for; "all-lanes" is the whole of it.
+"ngc" runs both transports beside a UCX that all libraries see.
+Name "keys" last: it starts NIXL alone, and a UCX with verbs cannot start after that.
 """
 
 import asyncio
 import contextlib
+import ctypes
 import hashlib
 import logging
 import multiprocessing
@@ -33,7 +36,7 @@ from sparsesync.engine.transport.ucx import driver
 TESTS = Path(__file__).parents[1]
 sys.path.insert(0, str(TESTS))
 
-from support import lanes  # noqa: E402
+from support import beside_ucx, lanes  # noqa: E402
 
 HOST = "192.0.2.1"
 #: By subscriber. The first is polled, as it would be on EFA.
@@ -136,6 +139,23 @@ async def check_keys():
     say("the device refused a write beyond a key, and one with the key of a closed lane")
 
 
+async def beside_a_global_ucx(pipe):
+    """As in NGC's containers, where torch loads HPC-X's libucs for all libraries to see."""
+    ctypes.CDLL(f"{os.environ['CONDA_PREFIX']}/lib/libucs.so.0", ctypes.RTLD_GLOBAL)
+    kinds = "nixl-rdma", "ucx-rdma"
+    pipe.send([await beside_ucx.carries(kind, lanes.pattern(1 << 18)) for kind in kinds])
+
+
+def check_ngc(spares):
+    process, pipe = spares.pop()
+    before = counters()
+    pipe.send((None, beside_a_global_ucx, ()))
+    assert hear(pipe) == [True, True]
+    process.join(SECONDS)
+    assert process.exitcode == 0, process.exitcode
+    prove_rdma("both transports beside a global UCX", before, 2 << 18)
+
+
 def check_doctor():
     findings = {finding.check: finding for finding in doctor_checks.examine()}
     for check in ("RDMA", "port", "memlock", "RDMA transfer"):
@@ -229,20 +249,21 @@ def check_sync(rollouts):
 def main(checks):
     logging.basicConfig()
     torch.manual_seed(0)
-    spares = [fork(spare) for _ in range(8)]
+    spares = [fork(spare) for _ in range(9)]
     rollouts = {name: fork(rollout, name) for name in TRANSPORTS}
     steps = {
         "lanes": lambda: check_lanes(spares, SOME_LANES),
         "all-lanes": lambda: check_lanes(spares, "rdma"),
-        "keys": lambda: uvloop.run(check_keys()),
+        "ngc": lambda: check_ngc(spares),
         "doctor": check_doctor,
         "sync": lambda: check_sync(rollouts),
+        "keys": lambda: uvloop.run(check_keys()),
     }
     failed = []
     with contextlib.ExitStack() as stack:
         for process, _ in (*spares, *rollouts.values()):
             stack.callback(process.kill)
-        for name in checks or ("lanes", "keys", "doctor", "sync"):
+        for name in checks or ("lanes", "doctor", "sync", "keys"):
             try:
                 steps[name]()
             except Exception:  # A guest takes long to start, so the other checks still run.

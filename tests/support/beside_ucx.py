@@ -5,13 +5,16 @@ import ctypes
 import importlib
 import mmap
 import multiprocessing
+import os
 
 import torch
 import uvloop
 
 from sparsesync.control.errors import TransportError
+from sparsesync.engine.transport import select
 from sparsesync.engine.transport.nixl import library as nixl
 from sparsesync.engine.transport.ucx import driver, library, process
+from sparsesync.engine.transport.ucx.fabric import rdma_ports
 from support.lanes import blank, join, pattern, transport_of
 
 #: Counts the ranges that a copy of UCX is told have gone, as its registration cache would be.
@@ -64,14 +67,55 @@ async def before_an_engines_nixl(pipe, ear):
     pipe.send((works, heard.value > 0, agent.name))
 
 
-async def after_a_lone_libucs(pipe, folder, kind="ucx-shm"):
+async def after_a_lone_libucs(pipe, folder):
     ctypes.CDLL(f"{folder}/libucs.so.0", ctypes.RTLD_GLOBAL)
     try:
-        works = await carries(kind, pattern(9000))
+        works = await carries("ucx-shm", pattern(9000))
     except TransportError as error:
         pipe.send(str(error))
     else:
         pipe.send((works, library.loaded_folder(), {p.parent for p in process.loaded("libucp")}))
+
+
+async def nixl_beside_a_global_ucx(pipe, folder, names, before=None):
+    """Sends whether each kind worked, the parts of NIXL's UCX, and whether its verbs loaded."""
+    for name in names:
+        ctypes.CDLL(f"{folder}/{name}.so.0", ctypes.RTLD_GLOBAL)
+    if before:
+        before()
+    try:
+        kinds = "nixl-shm", "ucx-shm", "nixl-tcp"
+        works = [await carries(kind, pattern(1 << 20)) for kind in kinds]
+    except TransportError as error:
+        pipe.send(str(error))
+    else:
+        assert not {"NIXL_UCX_DEEPBIND", "UCX_MODULES"} & set(os.environ)
+        has_own_verbs = any("-" in path.name for path in process.loaded("libibverbs"))
+        pipe.send((works, components(nixl.load().ucx.ucp), has_own_verbs))
+
+
+def components(ucx):
+    """The names of the parts that have registered with a copy of UCX."""
+    found, count = ctypes.POINTER(ctypes.c_char_p)(), ctypes.c_uint()
+    ucx.uct_query_components(ctypes.byref(found), ctypes.byref(count))
+    return sorted(name.decode() for name in found[: count.value])
+
+
+def load_nixl_in_the_usual_way():
+    (path,) = nixl.find_package().parent.glob("nixl_cu*.libs/libucs-*")
+    ctypes.CDLL(str(path))
+
+
+def pretend_efa():
+    nixl._needs_system_verbs = lambda: True
+
+
+async def ucx_with_verbs_after_nixl(pipe, prefix, sysfs):
+    await carries("nixl-shm", pattern(8))
+    os.environ[library.PREFIX_VARIABLE] = str(prefix)
+    library.rdma_ports = select.rdma_ports = lambda: rdma_ports(sysfs)
+    selection = await select.select("auto", None, torch.device("cpu"))
+    pipe.send((list(selection.drivers), selection.rdma.obstacle))
 
 
 async def after_the_applications_ucxx(pipe):

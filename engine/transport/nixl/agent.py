@@ -57,7 +57,7 @@ class Agent:
         self._name = _new_name()
         before = strangers.listening()
         try:
-            self._agent = self._start(settings)
+            self._agent = self._start(settings, nixl.variables)
         except Exception as error:  # NIXL's errors share no other base.
             raise process.cannot_start("NIXL", error) from None
         self.resources = self._ucx.resources(self._name)
@@ -125,15 +125,15 @@ class Agent:
         self._waiters.clear()
         self._agent = None
 
-    def _start(self, settings: Mapping[str, str]) -> Any:
+    def _start(self, settings: Mapping[str, str], variables: Mapping[str, str]) -> Any:
         settings = {**_SETTINGS, **settings}
         # NIXL cuts its list of settings at every comma, so lists must go by the environment.
         lists = {f"UCX_{name}": value for name, value in settings.items() if "," in value}
         others = ",".join(f"{name}={value}" for name, value in settings.items() if "," not in value)
         configuration = self._bindings.nixlAgentConfig()
         configuration.useProgThread = configuration.useListenThread = False
-        agent = self._bindings.nixlAgent(self._name, configuration)
-        with process.variables(lists):
+        with process.variables({**lists, **variables}):
+            agent = self._bindings.nixlAgent(self._name, configuration)
             agent.createBackend("UCX", {"engine_config": others})
         return agent
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from sparsesync.control.errors import TransportError, printable
+from sparsesync.engine.transport.nixl import apart
 from sparsesync.engine.transport.nixl.inner_ucx import InnerUcx
 from sparsesync.engine.transport.ucx import process
 from sparsesync.engine.transport.ucx.fabric import rdma_ports
@@ -26,6 +27,8 @@ INSTALL = "pip install 'sparsesync[nixl]'"
 class Nixl:
     bindings: Any
     ucx: InnerUcx
+    #: To be in the environment while an agent starts.
+    variables: dict[str, str]
 
 
 def find_package() -> Path | None:
@@ -49,39 +52,55 @@ def _load() -> Nixl:
     package = find_package()
     if package is None:
         raise TransportError(f"NIXL is not installed: {INSTALL}")
-    if (other := loaded_folder()) and hasattr(ctypes.CDLL(None), "ucs_status_string"):
-        # The wheel renames its libraries but not their functions, so it would call the other's.
+    folder = package.with_name(f"{package.name}.libs")
+    # The wheel renames its libraries but not their functions, so it would call the other's.
+    other = loaded_folder() if hasattr(ctypes.CDLL(None), "ucs_status_string") else None
+    if other and (obstacle := apart.obstacle(folder)):
         raise TransportError(
             f"NIXL's own UCX cannot run beside the one from {printable(str(other))}, which this "
-            'process has loaded for all libraries to use: choose transport="ucx"'
+            f'process has loaded for all libraries to use, since {obstacle}: choose transport="ucx"'
         )
     try:
-        folder = package.with_name(f"{package.name}.libs")
-        _load_verbs(folder)
+        if other:
+            apart.let_go_first(other)
+            verbs = _load_system_verbs()
+            apart.load(folder, verbs if _needs_system_verbs() else None)
+        elif _load_system_verbs():
+            _load_own_verbs(folder)
         ucx = InnerUcx(folder)
-        return Nixl(_import_bindings(package), ucx)
+        return Nixl(_import_bindings(package), ucx, apart.VARIABLES if other else {})
     except (ImportError, OSError, AttributeError) as error:
         raise TransportError(f"NIXL did not load ({printable(str(error))}): {INSTALL}") from error
 
 
-def _load_verbs(folder: Path) -> None:
+def _load_system_verbs() -> Path | None:
     """The wheel has a renamed libibverbs and libnl, with a driver for mlx5 alone.
 
     Its EFA module also brings in the system's two. Loaded that way, the two libnl share one list,
     and the process crashes as it exits. So each pair is loaded apart, before anything joins them.
-
-    Any other adapter's driver comes from the system, and registers with the system's libibverbs.
-    Making that one global has the wheel's UCX call it instead.
     """
     try:
         ctypes.CDLL("libibverbs.so.1")
     except OSError:  # Then only mlx5 can be used, and the doctor says what is missing.
-        return
+        return None
+    paths = process.loaded("libibverbs")
+    return next((path for path in paths if path.name.startswith("libibverbs.so")), None)
+
+
+def _load_own_verbs(folder: Path) -> None:
+    """Any adapter but mlx5 has its driver from the system, which registers with its libibverbs.
+
+    Making that one global has the wheel's UCX call it instead.
+    """
     for path in folder.glob("libmlx5-*.so*"):
         ctypes.CDLL(str(path))
-    drivers = {port.driver for port in rdma_ports() if port.active}
-    if drivers and not any(driver.startswith("mlx5") for driver in drivers):
+    if _needs_system_verbs():
         ctypes.CDLL("libibverbs.so.1", ctypes.RTLD_GLOBAL)
+
+
+def _needs_system_verbs() -> bool:
+    drivers = {port.driver for port in rdma_ports() if port.active}
+    return bool(drivers) and not any(driver.startswith("mlx5") for driver in drivers)
 
 
 def _import_bindings(package: Path) -> Any:

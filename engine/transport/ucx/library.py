@@ -46,9 +46,12 @@ def load_chosen_build() -> None:
             "whole UCX 1.19 or newer, and no other can join it: upgrade it, or put a newer one "
             "first in LD_LIBRARY_PATH"
         )
-    folder = folder or choose(os.environ, any(port.active for port in rdma_ports()))
+    has_rdma = any(port.active for port in rdma_ports())
+    folder = folder or choose(os.environ, has_rdma)
     if folder is None:
         return
+    if has_rdma and has_verbs(folder):
+        _check_verbs_are_its_own(folder)
     for name in _LIBRARIES:
         # In a wheel, each of a library's names is a file of its own. A second libucs would change
         # the settings of the hooks that the first has installed, and `mmap` would then call itself.
@@ -91,6 +94,19 @@ def unloaded_cuda_modules(folder: Path) -> list[Path]:
     """Those that a build has, but that UCX, once started, has given up on without a word."""
     names = [name for name in ("libuct_cuda", "libucm_cuda") if not process.loaded(name)]
     return [path for name in names if (path := folder / f"ucx/{name}.so.0").exists()]
+
+
+def _check_verbs_are_its_own(folder: Path) -> None:
+    """NIXL's wheel does not rename UCX's modules, and a name means the first that was loaded.
+
+    So the mlx5 module of a build that starts after NIXL would add itself to NIXL's UCX.
+    """
+    modules = process.loaded("libuct_ib")
+    if modules and (folder / "ucx/libuct_ib.so.0").resolve() not in modules:
+        raise TransportError(
+            f"the UCX from {printable(str(folder))} cannot use RDMA once that from "
+            f'{printable(str(modules[0].parents[1]))} has started: choose transport="nixl"'
+        )
 
 
 def _is_loaded(soname: str) -> bool:

@@ -18,10 +18,12 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-
-import torch
+from typing import TYPE_CHECKING
 
 from sparsesync.control.errors import TransportError, printable
+
+if TYPE_CHECKING:
+    import torch
 
 # UCX reads these once, as it loads.
 _WHILE_LOADING = {
@@ -47,7 +49,7 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
             yield
         finally:
             for name in set(os.environ) - before:
-                if name.startswith("UCX_"):
+                if name in values or name.startswith("UCX_"):
                     del os.environ[name]
 
 

@@ -1,14 +1,20 @@
 """The real wheels side by side in one process, beside preloaded libraries, and across a fork."""
 
+import ctypes.util
 import importlib.util
+import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from sparsesync.engine.transport.nixl import apart
+from sparsesync.engine.transport.nixl import library as nixl
 from support import beside_ucx
 from support.lanes import child, hear
+from support.sysfs import add_adapter
 
 WHEEL = Path(importlib.util.find_spec("libucx").origin).parent / "lib"
 
@@ -44,9 +50,47 @@ async def test_a_ucx_that_the_application_imported_is_not_loaded_again():
     assert await outcome(beside_ucx.after_the_applications_ucxx) == (True, 1)
 
 
-async def test_nixl_is_refused_beside_a_ucx_whose_functions_it_would_call():
-    message = await outcome(beside_ucx.after_a_lone_libucs, WHEEL, "nixl-shm")
-    assert "cannot run beside" in message and 'transport="ucx"' in message
+@pytest.mark.parametrize(
+    ("names", "before"),
+    [(["libucs"], beside_ucx.pretend_efa), (["libucs", "libuct", "libucp"], None)],
+)
+async def test_nixl_keeps_to_its_own_ucx_beside_one_that_all_libraries_see(names, before):
+    found = await outcome(beside_ucx.nixl_beside_a_global_ucx, WHEEL, names, before)
+    works, parts, has_own_verbs = found
+    assert works == [True] * 3
+    assert parts == beside_ucx.components(nixl.load().ucx.ucp) and {"ib", "cma"} <= set(parts)
+    assert has_own_verbs == (before is None or ctypes.util.find_library("ibverbs") is None)
+
+
+async def test_nixl_is_refused_once_it_has_been_loaded_against_the_other_ucx():
+    before = beside_ucx.load_nixl_in_the_usual_way
+    message = await outcome(beside_ucx.nixl_beside_a_global_ucx, WHEEL, ["libucs"], before)
+    assert (
+        "cannot run beside" in message
+        and "already loaded" in message
+        and 'transport="ucx"' in message
+    )
+
+
+def test_nixl_cannot_be_kept_apart_where_malloc_is_replaced(tmp_path):
+    source = """void *__libc_memalign(long, long);
+    int posix_memalign(void **p, long a, long n) { return !(*p = __libc_memalign(a, n)); }"""
+    environ = {**os.environ, "LD_PRELOAD": compiled(source, tmp_path / "malloc.so")}
+    ask = f"from {apart.__name__} import Path, obstacle; print(obstacle(Path()))"
+    said = subprocess.run([sys.executable, "-c", ask], env=environ, capture_output=True, check=True)
+    assert said.stdout == b"malloc has been replaced\n"
+
+
+async def test_a_ucx_with_verbs_is_not_started_after_nixl_and_auto_takes_nixl(tmp_path):
+    for library in WHEEL.glob("libuc[mpst].so.0"):
+        shutil.copy(library, tmp_path)
+    (tmp_path / "ucx").mkdir()
+    (tmp_path / "ucx/libuct_ib.so.0").touch()
+    add_adapter(tmp_path / "sys", "mlx5_0")
+    names, obstacle = await outcome(
+        beside_ucx.ucx_with_verbs_after_nixl, tmp_path, tmp_path / "sys"
+    )
+    assert names == ["nixl"] and "cannot use RDMA once that from" in obstacle
 
 
 async def test_a_loaded_ucx_that_cannot_serve_is_named_with_a_remedy(tmp_path):
