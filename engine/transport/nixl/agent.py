@@ -202,7 +202,7 @@ class Agent:
             raise TransportError(f"NIXL could not {purpose}: {error}") from None
 
 
-class Connection:
+class LaneEndpoint:
     """An endpoint that belongs to one lane, so that stopping its transfers stops no other's.
 
     NIXL keeps one endpoint for each name, so the peer is loaded under a name made up for this.
@@ -235,7 +235,7 @@ class Connection:
             local = owner._extent(buffer.data_ptr(), buffer.numel(), _gpu_of(buffer))
             remote = owner._extent(address, buffer.numel(), key.gpu)
             way = owner._bindings.NIXL_WRITE if writes else owner._bindings.NIXL_READ
-            return _Move(owner, owner._agent.createXferReq(way, local, remote, self._name))
+            return _PendingMove(owner, owner._agent.createXferReq(way, local, remote, self._name))
 
     def try_move(self, buffer: torch.Tensor, key: Key, *, writes: bool) -> TrialMove:
         """To or from the start of the allocation that this connection was made with."""
@@ -274,7 +274,7 @@ class Connection:
         self._keys[key.number] = key
 
 
-class _Move:
+class _PendingMove:
     def __init__(self, owner: Agent, handle: int) -> None:
         self._owner, self._handle = owner, handle
         try:

@@ -109,7 +109,7 @@ class InnerUcx:
         return int(address, 16)
 
 
-class _Request:
+class _InnerRequest:
     def __init__(self, ucx: InnerUcx, request: int) -> None:
         self._ucx, self._request = ucx, c_void_p(request)
         if _LAST_ERROR <= request < 0:
@@ -129,7 +129,7 @@ class _Request:
         pass
 
 
-class Knock(_Request):
+class Knock(_InnerRequest):
     """Sends a name down an endpoint, so that the peer can tell which of its own it leads to."""
 
     def __init__(self, ucx: InnerUcx, endpoint: int, name: bytes) -> None:
@@ -140,7 +140,7 @@ class Knock(_Request):
         super().__init__(ucx, request)
 
 
-class TrialMove(_Request):
+class TrialMove(_InnerRequest):
     """A transfer like NIXL's, on its endpoint, whose request is kept for UCX to describe."""
 
     def __init__(

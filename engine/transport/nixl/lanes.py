@@ -29,7 +29,7 @@ from sparsesync.control.errors import TransportError
 from sparsesync.control.net.channel import Channel
 from sparsesync.control.tasks import finished
 from sparsesync.engine.transport.interface import Route, check_call
-from sparsesync.engine.transport.nixl.agent import Agent, Connection, Pending
+from sparsesync.engine.transport.nixl.agent import Agent, LaneEndpoint, Pending
 from sparsesync.engine.transport.nixl.inner_ucx import TrialMove
 from sparsesync.engine.transport.nixl.keys import Key
 from sparsesync.engine.transport.tickets import Failed, expect
@@ -124,7 +124,7 @@ class _End:
         if self._failure is not None:
             raise TransportError(self._failure)
         done = asyncio.get_running_loop().create_future()
-        self._calls.append(_Call(buffer, done))
+        self._calls.append(_LaneCall(buffer, done))
         try:
             self._begin(self._calls[-1])
         except TransportError as error:
@@ -147,7 +147,7 @@ class _End:
         except TransportError as error:
             self.abort(str(error))
 
-    def _begin(self, call: _Call) -> None:
+    def _begin(self, call: _LaneCall) -> None:
         raise NotImplementedError
 
     def _hear(self, heard: object) -> None:
@@ -165,7 +165,7 @@ class LendingEnd(_End):
         self._door = secrets.token_bytes(DOOR_BYTES)
         agent.open_door(self._door, lambda: channel.send(Recognized()))
 
-    def _begin(self, call: _Call) -> None:
+    def _begin(self, call: _LaneCall) -> None:
         buffer = call.buffer
         key = self._agent.register(buffer)
         if self._is_open and not self._sends:  # The probe holds nothing, and outlives every lane.
@@ -200,7 +200,7 @@ class MovingEnd(_End):
         super().__init__(agent, channel, sends=sends)
         self._lent: deque[Lent] = deque()
         self._started = self._reported = 0
-        self._connection: Connection | None = None
+        self._connection: LaneEndpoint | None = None
         self._knock: Pending | None = None
         self._is_recognized = False
         self._trial: TrialMove | None = None
@@ -208,7 +208,7 @@ class MovingEnd(_End):
         self._fault: str | None = None
         self._give_up_s = math.inf
 
-    def _begin(self, call: _Call) -> None:
+    def _begin(self, call: _LaneCall) -> None:
         self._start_moves()
 
     def _hear(self, heard: object) -> None:
@@ -242,14 +242,14 @@ class MovingEnd(_End):
             self._started += 1
             self._agent.poll(self._settle)
 
-    def _connection_for(self, lent: Lent) -> Connection | None:
+    def _connection_for(self, lent: Lent) -> LaneEndpoint | None:
         """None until the lender has recognized one that can take the key."""
         if self._connection is not None and self._connection.can_take(lent.key):
             return self._connection if self._is_recognized else None
         # The lender drops the last connection at the next knock, so that one must be idle.
         if not self._started and self._knock is None:
             self._disconnect()
-            self._connection, self._is_recognized = Connection(self._agent, lent.key), False
+            self._connection, self._is_recognized = LaneEndpoint(self._agent, lent.key), False
             self._knock = self._connection.knock(lent.door[:DOOR_BYTES])
             self._agent.poll(self._settle)
         return None
