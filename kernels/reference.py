@@ -27,6 +27,9 @@ class ReferenceKernels:
     def empty(self, nbytes: int, *, host: bool = False) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8)
 
+    def load(self, width: int) -> None:
+        pass
+
     def reserve(self, nbytes: int) -> None:
         pass
 

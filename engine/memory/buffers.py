@@ -7,19 +7,24 @@ hands out, and an engine may cap that allocator or empty it at any time.
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
+from sparsesync.control.tasks import Signal
 from sparsesync.engine.settings import DEPTH
 from sparsesync.kernels.cuda.driver import block
 from sparsesync.kernels.format import Form, aligned
 from sparsesync.kernels.interface import OutOfMemory
 from sparsesync.kernels.views import Table
+
+logger = logging.getLogger("sparsesync")
 
 #: Slabs that are kept, per device, for the sake of the encodings in them.
 IDLE_SLABS = 3
@@ -27,6 +32,8 @@ IDLE_SLABS = 3
 LARGE_SLABS = 3
 #: Encodings per slab: those of an idle model have no bytes, and would never fill one.
 MAX_CACHED = 256
+#: How often a full device is asked again while a stalled link holds the last slab.
+RETRY_S = 1.0
 
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
@@ -61,6 +68,7 @@ class Totals:
 @dataclass(eq=False)
 class _Slab:
     memory: torch.Tensor
+    released: Signal
     used: int = 0
     readers: int = 0
     #: The latest target of its encodings.
@@ -86,6 +94,7 @@ class Packed:
 
         def release() -> None:
             self.slab.readers -= 1
+            self.slab.released.notify()
 
         self.slab.readers += 1
         return release
@@ -97,14 +106,19 @@ class SendPool:
     They are packed one after another into slabs, each a bucket larger than the room that one call
     is given. A slab that no link is sending from can be reused, those of earlier versions first,
     so that steady updates need no more memory than one of them takes. Only a few slabs are large.
-    While slow links hold all of those, the others are served from slabs of two buckets.
+    While slow links hold all of those, the others are served from slabs of two buckets. One of
+    those is reserved at the start, so on a full device links take turns with what there is.
     """
 
     def __init__(self, bucket_bytes: int) -> None:
         self._bucket_bytes = bucket_bytes
         self._slabs: dict[torch.device, deque[_Slab]] = defaultdict(deque)
         self._cached: dict[Hashable, Packed] = {}
-        self._packing = asyncio.Lock()
+        self._packing, self._released = asyncio.Lock(), Signal()
+
+    def reserve(self, device: torch.device) -> None:
+        """Take the one slab that any update can be sent through. Raises OutOfMemory."""
+        self._slabs[device].append(_Slab(self._allocate_small(device), self._released))
 
     async def get(
         self,
@@ -121,7 +135,9 @@ class SendPool:
         if key not in self._cached:
             async with self._packing:
                 if key not in self._cached:
-                    slab, started_s = self._roomy(device, room, tick), time.monotonic()
+                    while (slab := self._roomy(device, room, tick)) is None:
+                        await self._released.changed(RETRY_S)
+                    started_s = time.monotonic()
                     start, slab.tick = slab.used, max(slab.tick, tick)
                     records = await pack(slab.memory[start : start + room])
                     slab.used += int(aligned(records["size"]).sum())
@@ -130,7 +146,8 @@ class SendPool:
                     self._cached[key] = Packed(records, data, pack_s, slab)
         return self._cached[key]
 
-    def _roomy(self, device: torch.device, room: int, tick: int) -> _Slab:
+    def _roomy(self, device: torch.device, room: int, tick: int) -> _Slab | None:
+        """None if the device is full, and links hold every slab."""
         slabs = self._slabs[device]
         last = slabs[-1] if slabs else None
         if last and last.used + room <= last.memory.nbytes and len(last.keys) < MAX_CACHED:
@@ -141,12 +158,20 @@ class SendPool:
             self._drop(device, idle.pop(0))
         is_full = len(idle) >= IDLE_SLABS
         spare = [s for s in idle if s.memory.nbytes > room and (is_full or s.tick < tick)]
-        memory = spare[0].memory if spare else self._allocate(device, room)
+        try:
+            memory = spare[0].memory if spare else self._allocate(device, room)
+        except OutOfMemory:
+            if not slabs:
+                raise
+            _warn_of_taking_turns(device)
+            if not idle:
+                return None
+            spare, memory = idle, idle[0].memory
         if memory is None:
             return self._roomy(device, self._bucket_bytes, tick)
         if spare or is_full:
             self._drop(device, (spare or idle)[0])
-        slabs.append(_Slab(memory))
+        slabs.append(_Slab(memory, self._released))
         return slabs[-1]
 
     def _drop(self, device: torch.device, slab: _Slab) -> None:
@@ -157,18 +182,25 @@ class SendPool:
     def _allocate(self, device: torch.device, room: int) -> torch.Tensor | None:
         """None if a large slab is over the cap, or more than the device has free."""
         nbytes, small_bytes = room + self._bucket_bytes, 2 * self._bucket_bytes
+        if nbytes <= small_bytes:
+            return self._allocate_small(device)
         sizes = [slab.memory.nbytes for slab in self._slabs[device]]
-        large_bytes = sum(size for size in sizes if size > small_bytes)
-        if nbytes > small_bytes and large_bytes + nbytes > LARGE_SLABS * nbytes:
-            return None
-        try:
-            return allocate(nbytes, device)
-        except OutOfMemory:
-            if nbytes > small_bytes:
-                return None
+        if sum(size for size in sizes if size > small_bytes) + nbytes <= LARGE_SLABS * nbytes:
+            with contextlib.suppress(OutOfMemory):
+                return allocate(nbytes, device)
+        return None
+
+    def _allocate_small(self, device: torch.device) -> torch.Tensor:
+        with contextlib.suppress(OutOfMemory):
+            return allocate(2 * self._bucket_bytes, device)
         # After a training step, all that is unused may be in torch's cache.
         torch.cuda.empty_cache()
-        return allocate(nbytes, device)
+        return allocate(2 * self._bucket_bytes, device)
+
+
+@cache
+def _warn_of_taking_turns(device: torch.device) -> None:
+    logger.warning("%s is full, so subscribers take turns to be sent to: lower bucket_size", device)
 
 
 class ReceivePool:

@@ -8,6 +8,7 @@ import hashlib
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -33,7 +34,7 @@ from sparsesync.control.tasks import Signal, Together
 from sparsesync.engine.layout.boxes import Boxes, Catalog
 from sparsesync.engine.layout.plan import plan
 from sparsesync.engine.memory.buffers import SendPool
-from sparsesync.engine.memory.worker import KernelWorker
+from sparsesync.engine.memory.worker import KernelWorker, advising
 from sparsesync.engine.publish.encoder import Encoder
 from sparsesync.engine.publish.history import History
 from sparsesync.engine.publish.past import EarlierRuns, Past
@@ -83,6 +84,14 @@ class LinkServer:
         self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
         self._swarms: WeakValueDictionary[tuple[bytes, str], Swarm] = WeakValueDictionary()
         self._precedence = Precedence()
+
+    async def reserve(self) -> None:
+        """Take now what every pull needs, while there is a call to raise from."""
+        devices = {baseline.region.device for baseline, _ in self.history.baselines.values()}
+        with advising('lower bucket_size, or pass snapshot="host" or optimizer='):
+            for device in devices:
+                await self.worker.run(partial(self.worker.backends.__getitem__, device))
+                self._resources.buckets.reserve(device)
 
     async def serve(self, channel: Channel, request: Open) -> None:
         """Serve one link until it ends."""

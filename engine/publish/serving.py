@@ -141,6 +141,7 @@ class ServedRun:
             missed=self.announcer.miss,
             past=options.past,
         )
+        await self._server.reserve()
         self._talking = asyncio.create_task(self._session.run())
         self.port.handler = self._serve
 

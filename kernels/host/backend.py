@@ -46,6 +46,9 @@ class HostKernels:
     def empty(self, nbytes: int, *, host: bool = False) -> torch.Tensor:
         return torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
 
+    def load(self, width: int) -> None:
+        pass
+
     def reserve(self, nbytes: int) -> None:
         pass
 

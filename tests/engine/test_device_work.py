@@ -7,6 +7,7 @@ import collections
 import contextlib
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, field
 
 import numpy as np
@@ -18,13 +19,13 @@ import sparsesync
 from sparsesync.bindings import transforms
 from sparsesync.bindings.layouts import Split, place
 from sparsesync.engine import settings
-from sparsesync.engine.memory.buffers import allocate
+from sparsesync.engine.memory import buffers
 from sparsesync.engine.memory.region import Region
 from sparsesync.kernels import select
 from sparsesync.kernels.host.backend import HostKernels
 from sparsesync.kernels.interface import OutOfMemory
 from support.cuda_emulator import Memory, emulated_kernels
-from support.syncing import TIMEOUT, assert_same, clone, connected, nbytes, step, sync
+from support.syncing import TIMEOUT, assert_same, clone, connected, nbytes, step, sync, zeros
 from support.trainers import served, with_lora
 
 SIDE, LAYERS = 128, 8
@@ -281,6 +282,34 @@ def test_a_trainer_with_no_room_for_its_snapshot_is_told_what_to_change(monkeypa
         sparsesync.Publisher(weights, transport="tcp")
 
 
+def test_a_trainer_with_no_room_for_a_send_buffer_is_told_when_it_starts(monkeypatch):
+    monkeypatch.setattr(buffers, "allocate", run_out)
+    with pytest.raises(sparsesync.OutOfMemoryError, match="lower bucket_size"):
+        sparsesync.Publisher(layers(), transport="tcp")
+
+
+def test_a_trainer_whose_device_then_fills_up_sends_through_its_one_buffer(monkeypatch, caplog):
+    weights = layers().state_dict()
+    engines = [zeros(weights), zeros(weights)]
+    buffers._warn_of_taking_turns.cache_clear()
+    with contextlib.ExitStack() as stack:
+        publisher = sparsesync.Publisher(weights, transport="tcp", bucket_size=1 << 14)
+        stack.enter_context(publisher)
+        monkeypatch.setattr(buffers.SendPool, "_allocate", run_out)
+        subscribers = [
+            stack.enter_context(sparsesync.Subscriber(engine, publisher.address, transport="tcp"))
+            for engine in engines
+        ]
+        for seed in range(2):
+            step(weights, seed)
+            publisher.publish()
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda subscriber: subscriber.update(TIMEOUT), subscribers))
+            for engine in engines:
+                assert_same(engine, weights)
+    assert [record.getMessage().split(",")[0] for record in caplog.records] == ["cpu is full"]
+
+
 def run_out(*_, **__):
     raise OutOfMemory(torch.device("cpu"), 1)
 
@@ -341,5 +370,5 @@ def test_a_model_that_has_left_the_gpu_still_publishes(snapshot):
 @pytest.mark.gpu
 def test_transport_buffers_are_not_torchs():
     before = torch.cuda.memory_allocated()
-    buffer = allocate(1 << 20, torch.device("cuda", 0))
+    buffer = buffers.allocate(1 << 20, torch.device("cuda", 0))
     assert (buffer.is_cuda, torch.cuda.memory_allocated()) == (True, before)
