@@ -67,8 +67,7 @@ class Follower:
         self.member.leave()
         await stop(self._following)
         await self.news.close()
-        self.gate.worker.close()
-        self.gate.trail.clear()
+        await self.gate.close()
 
     async def _follow(self) -> None:
         member = self.member

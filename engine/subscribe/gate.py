@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import weakref
 from collections.abc import AsyncIterator, Callable
@@ -9,7 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from sparsesync.control.errors import Error
-from sparsesync.control.tasks import Signal
+from sparsesync.control.tasks import Signal, stop
 from sparsesync.engine.layout.boxes import Catalog
 from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.worker import CallerStreams, KernelWorker
@@ -35,6 +36,7 @@ class Gate:
         self._callers: list[CallerStreams] = []
         self._calls = self._urgent = 0
         self._eased = Signal()
+        self._tidying: asyncio.Task[None] | None = None
         # These two belong to the worker's thread.
         self._followed: CallerStreams | None = None
         self._pinned = False
@@ -146,6 +148,22 @@ class Gate:
         self._live, self._pinned = Live(weights, writable=True), False
         self._former.add(live)
         return self._live
+
+    def tidy(self) -> None:
+        """After a commit, start making room for the next update. It touches no weight."""
+
+        def make_room() -> None:
+            # If this fails, the next update tries again, and has a call to raise from.
+            with contextlib.suppress(MemoryError, RuntimeError):
+                self.memory.expect_update()
+
+        if self.memory.has_shares and (self._tidying is None or self._tidying.done()):
+            self._tidying = asyncio.create_task(self.worker.run(make_room))
+
+    async def close(self) -> None:
+        await stop(self._tidying)
+        self.worker.close()
+        self.trail.clear()
 
     async def settle(self) -> None:
         """Wait for work that is under way, and let go of the tensors."""

@@ -148,7 +148,8 @@ class SubscriberRank:
                     pause_s = now_s - started_s
                     stopped_s = 0.0 if within.since_s is None else now_s - within.since_s
                     member.account(traffic.wire_bytes, traffic.copied_bytes, pause_s, stopped_s)
-            return staged.version.number
+        self._gate.tidy()
+        return staged.version.number
 
     async def discard(self, staged: StagedUpdate) -> None:
         if staged is self._staged:

@@ -38,6 +38,8 @@ T = TypeVar("T")
 #: The default share is never less, unless that is more than half of what the GPU has free.
 LEAST_DEFAULT_BYTES = 128 * MIB
 BUFFER_SHARE, STAGED_SHARE = 0.25, 0.6
+#: Room is made for an update that is this many times as large as the last.
+GROWTH = 1.25
 #: What unpacking takes for each change while it runs, beside the element's width.
 SCRATCH_BYTES = 12
 
@@ -90,10 +92,10 @@ class StagingMemory:
         return self.is_reserved and any(list(self._shares.values()))
 
     def expect_update(self) -> None:
-        """Make room for one like the last while the publisher packs, and not once it is here."""
+        """Make room for one like the last. Between updates, the copy to the host delays nothing."""
         for device, share in self._shares.items():
             if share:
-                expected, share.incoming_bytes = share.incoming_bytes, 0
+                expected, share.incoming_bytes = GROWTH * share.incoming_bytes, 0
                 self._spill(device, share, STAGED_SHARE * share.nbytes - expected)
 
     def fits_one_call(self, region: Region, records: Table) -> bool:
@@ -147,6 +149,8 @@ class StagingMemory:
 
     def _reserve(self, live: Live, device: torch.device) -> _KernelMemory | None:
         kernels = self._kernels[device]
+        for width in {dtype.itemsize for at, dtype in live.kinds if at == device}:
+            kernels.load(width)
         if (free_bytes := kernels.free_bytes()) is None:
             return None
         nbytes = self.limits.gpu_bytes

@@ -115,15 +115,11 @@ class Transfer:
                     group.create_task(self._pull(link, Pull(self.target.number, wants, share)))
                     for link, wants in asks
                 ]
-                # Finding many tensors, or spilling, is best done before a bucket waits for it.
+                # Finding many tensors is best done before a bucket waits for it.
                 gate = self._gate
                 has_many = gate.live is not None and len(gate.live.boxes) > MANY_TENSORS
-                if (
-                    self.generation is None
-                    and gate.is_open
-                    and (has_many or gate.memory.has_shares)
-                ):
-                    group.create_task(gate.run(gate.memory.expect_update))
+                if self.generation is None and gate.is_open and has_many:
+                    group.create_task(gate.run(lambda: None))
             endings = {pull.result() for pull in pulls}
             for ending in (Ending.GONE, Ending.AGEING):
                 if ending in endings and self.remaining:

@@ -8,9 +8,8 @@ import pytest
 import sparsesync
 from sparsesync.engine.codec.change import Dense, Sparse
 from sparsesync.engine.subscribe import staging_memory
-from sparsesync.engine.subscribe.transfer import Transfer
 from sparsesync.kernels import select
-from support.cuda_emulator import Memory, emulated_kernels
+from support.cuda_emulator import EmulatedDriver, Memory, emulated_kernels
 from support.syncing import TIMEOUT, assert_same, clone, make_weights, nbytes, step, sync, zeros
 
 KIB = 1 << 10
@@ -80,19 +79,28 @@ def test_a_real_gpu_commits_and_undoes_from_pinned_memory(monkeypatch):
         assert_same(engine, before)
 
 
-def test_an_old_undo_is_spilled_before_the_next_update_arrives(gpu, monkeypatch):
-    trainer, events = make_weights(), []
-    spill, take = Sparse.spill, Transfer._take
-    monkeypatch.setattr(Sparse, "spill", lambda *args: events.append("spill") or spill(*args))
-    monkeypatch.setattr(Transfer, "_take", lambda *args: events.append("take") or take(*args))
+def test_an_old_undo_is_spilled_between_updates_and_delays_no_call(gpu, monkeypatch):
+    trainer, spill, may_spill, spills = make_weights(), Sparse.spill, threading.Event(), []
+    monkeypatch.setattr(Sparse, "spill", lambda *a: spills.append(may_spill.wait(2)) or spill(*a))
     # It holds two updates of 21 kB, and not three.
-    with connected(trainer, clone(trainer), gpu_memory_size=120 * KIB) as ends:
-        for seed in range(3):
-            events.clear()
-            step(trainer, 0 if seed % 2 else 1)
+    with connected(trainer, clone(trainer), monkeypatch, gpu_memory_size=120 * KIB) as ends:
+        for update in range(3):
+            spills.clear()
+            may_spill.clear()
+            step(trainer, update % 2)
             sync(*ends)
-    assert events[:2] == ["spill", "take"]
-    assert events.count("spill") == 1
+            may_spill.set()
+            assert ends[1].verify()
+            assert set(spills) == ({True} if update else set())
+
+
+def test_kernels_are_loaded_when_connecting(gpu, monkeypatch):
+    trainer, loaded = make_weights(rows=16), set()
+    monkeypatch.setattr(EmulatedDriver, "load", lambda _, width: loaded.add(width))
+    monkeypatch.setattr(EmulatedDriver, "launch", None)
+    with connected(trainer, zeros(trainer)) as (_, subscriber):
+        subscriber.connect(TIMEOUT)
+    assert loaded == {tensor.itemsize for tensor in trainer.values()}
 
 
 def test_the_default_share_leaves_half_of_what_is_free(gpu):
