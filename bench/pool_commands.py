@@ -11,16 +11,7 @@ from typer import Option
 
 from sparsesync.bench import units
 from sparsesync.bench.commands import Density, Json, Out, Rounds, Size, Where, WorkloadName, prepare
-from sparsesync.bindings.cli.serve import (
-    TlsCa,
-    TlsCertificate,
-    TlsKey,
-    TlsServerName,
-    TokenFile,
-    UseTls,
-    read_token,
-    tls_of,
-)
+from sparsesync.bindings.cli import flags
 from sparsesync.control.errors import UsageError, printable
 
 
@@ -104,16 +95,14 @@ def tune(
     density: Density = None,
     rounds: Rounds = 9,
     wait: Annotated[float, Option(min=0, max=86400, help="Seconds for the other end.")] = 600,
-    transport: Annotated[str, Option(help="auto, ucx, nixl or tcp.")] = "auto",
-    token_file: TokenFile = None,
-    tls_certificate: TlsCertificate = None,
-    tls_key: TlsKey = None,
-    tls: UseTls = False,
-    tls_ca: TlsCa = None,
-    tls_server_name: TlsServerName = None,
-    insecure: Annotated[
-        bool, Option("--insecure", help="Listen beyond loopback with no token.")
-    ] = False,
+    transport: flags.TransportName = "auto",
+    token_file: flags.TokenFile = None,
+    tls_certificate: flags.TlsCertificate = None,
+    tls_key: flags.TlsKey = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_server_name: flags.TlsServerName = None,
+    insecure: flags.Insecure = False,
     json: Json = False,
     out: Annotated[Path, Option(help="For profile.toml, the JSON and the plot.")] = Path("tuning"),
 ) -> None:
@@ -147,8 +136,8 @@ def tune(
     kind = "cpu" if rates else setting.device_type(device)
     options: dict[str, Any] = {
         "transport": transport,
-        "token": read_token(token_file),
-        "tls": tls_of(tls_certificate, tls_key, tls_ca, tls_server_name, wanted=tls),
+        "token": flags.read_token(token_file),
+        "tls": flags.tls_of(tls_certificate, tls_key, tls_ca, tls_server_name, wanted=tls),
     }
     with progress() as status:
         if join is not None:

@@ -12,16 +12,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from sparsesync.bindings.cli.serve import (
-    TlsCa,
-    TlsCertificate,
-    TlsKey,
-    TlsServerName,
-    TokenFile,
-    UseTls,
-    read_token,
-    tls_of,
-)
+from sparsesync.bindings.cli import flags
 from sparsesync.control.errors import UsageError, printable
 
 REPORT_VERSION = 1
@@ -38,17 +29,15 @@ def doctor(
         str | None, Option(help="Where the weights will be. Default: the first GPU, or cpu.")
     ] = None,
     bucket_size: Annotated[str | None, Option(help="Such as 64MiB. Default: a run's.")] = None,
-    transport: Annotated[str, Option(help="auto, ucx, nixl or tcp.")] = "auto",
+    transport: flags.TransportName = "auto",
     require: Annotated[str | None, Option(help="rdma or gpudirect.")] = None,
-    token_file: TokenFile = None,
-    tls_certificate: TlsCertificate = None,
-    tls_key: TlsKey = None,
-    tls: UseTls = False,
-    tls_ca: TlsCa = None,
-    tls_server_name: TlsServerName = None,
-    insecure: Annotated[
-        bool, Option("--insecure", help="Listen beyond loopback with no token.")
-    ] = False,
+    token_file: flags.TokenFile = None,
+    tls_certificate: flags.TlsCertificate = None,
+    tls_key: flags.TlsKey = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_server_name: flags.TlsServerName = None,
+    insecure: flags.Insecure = False,
     timeout: Annotated[float, Option(help="Seconds for the trial between two hosts.")] = 300.0,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
@@ -64,7 +53,7 @@ def doctor(
     address = listen or connect
     if listen and connect:
         raise UsageError("use --listen on one host, and --connect on the other")
-    secured = tls_of(tls_certificate, tls_key, tls_ca, tls_server_name, wanted=tls)
+    secured = flags.tls_of(tls_certificate, tls_key, tls_ca, tls_server_name, wanted=tls)
     if not address and (device or bucket_size or require or secured or transport != "auto"):
         raise UsageError("those options are for a link between hosts: add --listen or --connect")
     report: dict[str, object] = {"version": REPORT_VERSION}
@@ -76,7 +65,7 @@ def doctor(
             bucket_bytes=None if bucket_size is None else parse_size(bucket_size),
             transport=transport,
             require=require,
-            token=read_token(token_file),
+            token=flags.read_token(token_file),
             tls=secured,
             insecure=insecure,
             timeout_s=timeout,

@@ -13,15 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sparsesync.bindings.cli.relay import size_option
-from sparsesync.bindings.cli.serve import (
-    TlsCa,
-    TlsServerName,
-    TokenFile,
-    UseTls,
-    read_token,
-    tls_of,
-)
+from sparsesync.bindings.cli import flags
 from sparsesync.control.errors import UsageError, printable
 
 if TYPE_CHECKING:
@@ -59,12 +51,12 @@ def follow(
     share: Annotated[
         bool, Option("--share", help="Take weights from other engines that share, and serve them.")
     ] = False,
-    transport: Annotated[str, Option(help="auto, ucx, nixl or tcp.")] = "auto",
+    transport: flags.TransportName = "auto",
     require: Annotated[str | None, Option(help="rdma or gpudirect.")] = None,
-    token_file: TokenFile = None,
-    tls: UseTls = False,
-    tls_ca: TlsCa = None,
-    tls_server_name: TlsServerName = None,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_server_name: flags.TlsServerName = None,
     peer_timeout: Annotated[
         float | None, Option(help="Seconds of silence after which the source is dropped.")
     ] = None,
@@ -87,20 +79,20 @@ def follow(
     if not 0 < timeout < math.inf:
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout}")
     server = _server(vllm, sglang, dict(_pair("--header", text, ":") for text in header or ()))
-    token = read_token(token_file)
+    token = flags.read_token(token_file)
     options: dict[str, Any] = {
         "pool": pool,
-        "staging_size": size_option("--staging-size", staging_size),
-        "host_staging_size": size_option("--host-staging-size", host_staging_size),
-        "gpu_memory_size": size_option("--gpu-memory-size", gpu_memory_size),
-        "trail_size": size_option("--trail-size", trail_size),
+        "staging_size": flags.size_of("--staging-size", staging_size),
+        "host_staging_size": flags.size_of("--host-staging-size", host_staging_size),
+        "gpu_memory_size": flags.size_of("--gpu-memory-size", gpu_memory_size),
+        "trail_size": flags.size_of("--trail-size", trail_size),
         "share": share or None,
         "transport": transport,
         "require": require,
         "token": os.environ.get(TOKEN_VARIABLE) if token is None and server.is_local else token,
         "peer_timeout": peer_timeout,
     }
-    if secured := tls_of(ca=tls_ca, server_name=tls_server_name, wanted=tls):
+    if secured := flags.tls_of(ca=tls_ca, server_name=tls_server_name, wanted=tls):
         options["tls"] = secured
     for key, text in (_pair("--option", text, "=") for text in option or ()):
         options[key.replace("-", "_")] = _value(text)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sparsesync.bindings.cli.serve import TlsCertificate, TlsKey, TokenFile, read_token, tls_of
-from sparsesync.control.core.pools import parse_size
-from sparsesync.control.errors import UsageError, printable
+from sparsesync.bindings.cli import flags
+from sparsesync.control.errors import printable
 
 if TYPE_CHECKING:
     from sparsesync.bindings.api.relay import Relay
@@ -33,13 +32,11 @@ def relay(
     ] = None,
     transport: Annotated[str, Option(help="To subscribers: auto, ucx, nixl or tcp.")] = "auto",
     require: Annotated[str | None, Option(help="Refuse subscribers without rdma.")] = None,
-    token_file: TokenFile = None,
-    tls_certificate: TlsCertificate = None,
-    tls_key: TlsKey = None,
-    insecure: Annotated[
-        bool, Option("--insecure", help="Listen beyond loopback with no token.")
-    ] = False,
-    upstream_transport: Annotated[str, Option(help="auto, ucx, nixl or tcp.")] = "auto",
+    token_file: flags.TokenFile = None,
+    tls_certificate: flags.TlsCertificate = None,
+    tls_key: flags.TlsKey = None,
+    insecure: flags.Insecure = False,
+    upstream_transport: flags.TransportName = "auto",
     upstream_token_file: Annotated[
         Path | None, Option(help="The upstream's token, if it differs; read-only will do.")
     ] = None,
@@ -50,18 +47,16 @@ def relay(
     upstream_server_name: Annotated[
         str | None, Option(help="The name on that certificate, if it is not the host.")
     ] = None,
-    peer_timeout: Annotated[
-        float, Option(help="Seconds of silence after which a peer is dropped.")
-    ] = 30.0,
+    peer_timeout: flags.PeerTimeout = 30.0,
 ) -> None:
     """Take each update once, and serve it to local subscribers.
 
     It keeps the weights in host memory, needs no model, and runs until SIGTERM or Ctrl-C.
     """
     options: dict[str, Any] = {
-        "bucket_size": size_option("--bucket-size", bucket_size),
-        "history_size": size_option("--history-size", history_size),
-        "trail_size": size_option("--trail-size", trail_size),
+        "bucket_size": flags.size_of("--bucket-size", bucket_size),
+        "history_size": flags.size_of("--history-size", history_size),
+        "trail_size": flags.size_of("--trail-size", trail_size),
         "transport": transport,
         "require": require,
         "upstream_transport": upstream_transport,
@@ -75,22 +70,17 @@ def relay(
         name=name,
         pool=pool,
         profile=profile,
-        token=read_token(token_file),
-        tls=tls_of(tls_certificate, tls_key),
+        token=flags.read_token(token_file),
+        tls=flags.tls_of(tls_certificate, tls_key),
         insecure=insecure,
-        upstream_token=read_token(upstream_token_file),
-        upstream_tls=tls_of(ca=upstream_ca, server_name=upstream_server_name, wanted=upstream_tls),
+        upstream_token=flags.read_token(upstream_token_file),
+        upstream_tls=flags.tls_of(
+            ca=upstream_ca, server_name=upstream_server_name, wanted=upstream_tls
+        ),
         peer_timeout=peer_timeout,
         **options,
     )
     uvloop.run(_run(node, listen))
-
-
-def size_option(option: str, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except UsageError as error:
-        raise UsageError(f"{option} {error}") from None
 
 
 def _say(relayed: Relayed) -> None:

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sparsesync.control.errors import UsageError, printable
+from sparsesync.bindings.cli import flags
 
 if TYPE_CHECKING:
-    from sparsesync.control.net.access import TLS, Access
-
-# A file and not the token itself, which anyone could read in the list of processes.
-TokenFile = Annotated[
-    Path | None, typer.Option(help="A file that holds the token. Default: $SPARSESYNC_TOKEN.")
-]
-TlsCertificate = Annotated[Path | None, typer.Option(help="PEM file; to listen with TLS.")]
-TlsKey = Annotated[Path | None, typer.Option(help="PEM file of its key.")]
-UseTls = Annotated[bool, typer.Option("--tls", help="Connect with TLS.")]
-TlsCa = Annotated[Path | None, typer.Option(help="PEM file to trust; implies --tls.")]
-TlsServerName = Annotated[
-    str | None, typer.Option(help="The name in the certificate, if not the host; implies --tls.")
-]
+    from sparsesync.control.net.access import Access
 
 
 def serve(
     listen: Annotated[str, typer.Option(help="host:port; 0 picks a port.")] = "127.0.0.1:7400",
-    token_file: TokenFile = None,
-    tls_certificate: TlsCertificate = None,
-    tls_key: TlsKey = None,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Listen beyond loopback with no token.")
-    ] = False,
-    peer_timeout: Annotated[
-        float, typer.Option(help="Seconds of silence after which a peer is dropped.")
-    ] = 30.0,
+    token_file: flags.TokenFile = None,
+    tls_certificate: flags.TlsCertificate = None,
+    tls_key: flags.TlsKey = None,
+    insecure: flags.Insecure = False,
+    peer_timeout: flags.PeerTimeout = 30.0,
 ) -> None:
     """Run the coordinator alone, until SIGTERM or Ctrl-C.
 
@@ -46,30 +29,8 @@ def serve(
 
     from sparsesync.control.net.access import Access
 
-    tls = tls_of(tls_certificate, tls_key)
-    uvloop.run(_serve(listen, Access.of(read_token(token_file), tls, insecure), peer_timeout))
-
-
-def read_token(path: Path | None) -> str | None:
-    try:
-        return None if path is None else path.read_text(encoding="utf-8")
-    except UnicodeDecodeError:
-        raise UsageError(f"{printable(str(path))} does not hold a token: it is not text") from None
-
-
-def tls_of(
-    certificate: Path | None = None,
-    key: Path | None = None,
-    ca: Path | None = None,
-    server_name: str | None = None,
-    *,
-    wanted: bool = False,
-) -> TLS | None:
-    """Any one of a command's TLS options turns it on."""
-    from sparsesync.control.net.access import TLS
-
-    given = certificate, key, ca, server_name
-    return TLS(*given) if wanted or any(given) else None
+    tls = flags.tls_of(tls_certificate, tls_key)
+    uvloop.run(_serve(listen, Access.of(flags.read_token(token_file), tls, insecure), peer_timeout))
 
 
 async def _serve(address: str, access: Access, silence_s: float) -> None:

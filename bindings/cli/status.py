@@ -10,14 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sparsesync.bindings.cli.serve import (
-    TlsCa,
-    TlsServerName,
-    TokenFile,
-    UseTls,
-    read_token,
-    tls_of,
-)
+from sparsesync.bindings.cli import flags
 from sparsesync.bindings.terminal.display import MAX_CELL_LENGTH, table
 from sparsesync.control.errors import DeadlineError, TransportError, UsageError, printable
 
@@ -37,10 +30,10 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON.")] = False,
     interval: Annotated[float, typer.Option(help="Seconds between repeats.")] = 1.0,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for an answer.")] = 10.0,
-    token_file: TokenFile = None,
-    tls: UseTls = False,
-    tls_ca: TlsCa = None,
-    tls_server_name: TlsServerName = None,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_server_name: flags.TlsServerName = None,
 ) -> None:
     """Show each subscriber's pool, version, lag, readiness, transport and last error.
 
@@ -52,8 +45,8 @@ def status(
 
     if not (0 < interval < math.inf and 0 < timeout < math.inf):
         raise UsageError("--interval and --timeout must be finite and above 0")
-    secured = tls_of(ca=tls_ca, server_name=tls_server_name, wanted=tls)
-    access = Access.of(read_token(token_file), secured)
+    secured = flags.tls_of(ca=tls_ca, server_name=tls_server_name, wanted=tls)
+    access = Access.of(flags.read_token(token_file), secured)
     while True:
         try:
             report = summarise(uvloop.run(inquire(address, access, timeout)))
