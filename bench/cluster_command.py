@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from sparsesync.bench import units
 from sparsesync.bench.commands import (
     Density,
     Json,
@@ -18,7 +18,9 @@ from sparsesync.bench.commands import (
     Size,
     Where,
     WorkloadName,
+    fabric_plan,
     prepare,
+    report,
 )
 
 METHODS = "auto", "index-value", "broadcast"
@@ -40,12 +42,11 @@ def cluster(
     Start it with torchrun or srun, on two hosts or more. Rank 0 is the trainer, and the others
     are engines. It exits with status 1 if it found a problem.
     """
-    from sparsesync.bench import cluster_report, results, setting
+    from sparsesync.bench import cluster_report, setting
     from sparsesync.bench.cases import METHODS as LABELS
     from sparsesync.bench.cases import Case, CaseEntry
     from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
-    from sparsesync.bindings.terminal.display import progress
     from sparsesync.engine.transport.select import check_options
 
     place = launched()
@@ -57,16 +58,8 @@ def cluster(
     engines = ranks - 1
     label = f"1 trainer to {engines} engine{'s' * (engines > 1)}"
     case = Case(label, entries, rounds, subscribers=engines, link={"require": require})
-    fabric = {
-        "sizes": sorted(units.several(units.nbytes, sizes)),
-        "bits_per_s": None,
-        "require": require,
-        "rounds": rounds,
-    }
+    fabric = fabric_plan(sizes, None, require, rounds)
     job = RankJob("cluster", {"fabric": fabric, "sync": asdict(case)}, kind)
-    with progress() as status:
-        result = launch(job, ranks, False, status)
-    if result:
-        results.present("cluster", result, json, out)
-        if cluster_report.troubles(result):
-            raise typer.Exit(1)
+    result = report("cluster", partial(launch, job, ranks, False), json, out)
+    if result and cluster_report.troubles(result):
+        raise typer.Exit(1)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable
 from dataclasses import asdict
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +14,9 @@ import typer
 from typer import Argument, Option
 
 from sparsesync.bench import units
+from sparsesync.bindings.cli import flags
 from sparsesync.bindings.demo.command import ModelOption, RateOption
+from sparsesync.bindings.terminal.display import ShowStatus, progress
 from sparsesync.control.errors import UsageError
 
 app = typer.Typer(no_args_is_help=True, help="Measure the codec, a whole sync, or the fabric.")
@@ -55,6 +59,32 @@ def prepare(out: Path | None) -> None:
         out.mkdir(parents=True, exist_ok=True)
 
 
+def report(
+    name: str,
+    measure: Callable[[ShowStatus], dict[str, Any] | None],
+    json: bool,
+    out: Path | None,
+    **more: object,
+) -> dict[str, Any] | None:
+    """Measure under a line of progress, and present the result. Of several ranks, one has it."""
+    from sparsesync.bench import results
+
+    with progress() as status:
+        result = measure(status)
+    if result:
+        results.present(name, result | more, json, out)
+    return result
+
+
+def fabric_plan(sizes: str, rate: str | None, require: str | None, rounds: int) -> dict[str, Any]:
+    return {
+        "sizes": sorted(units.several(units.nbytes, sizes)),
+        "bits_per_s": units.rate(rate or "unshaped"),
+        "require": require,
+        "rounds": rounds,
+    }
+
+
 @app.command()
 def codec(
     workload: WorkloadName = "dense-8b",
@@ -73,7 +103,6 @@ def codec(
     from sparsesync.bench import codec, results, setting
     from sparsesync.bench.workload import WorkloadSpec, open_workload
     from sparsesync.bench.world import launched
-    from sparsesync.bindings.terminal.display import progress
 
     if (place := launched()) and place.rank:
         return  # one process is enough, and more would compete with it
@@ -98,15 +127,12 @@ def formats(
 ) -> None:
     """Bytes of an update when the engine serves FP8 or FP4."""
     prepare(None)
-    from sparsesync.bench import formats, results, setting
+    from sparsesync.bench import formats, setting
     from sparsesync.bench.workload import WorkloadSpec, open_workload
-    from sparsesync.bindings.terminal.display import progress
 
     sizes, densities = setting.simulation(workload, size, density, "cpu", models=3)
     for source in (WorkloadSpec(workload, s, d) for s in sizes for d in densities):
-        with progress() as status:
-            result = formats.measure(open_workload(source), status)
-        results.present("formats", result, json, None)
+        report("formats", partial(formats.measure, open_workload(source)), json, None)
 
 
 @app.command()
@@ -131,7 +157,7 @@ def sync(
     profile: Annotated[Path | None, Option(help="Settings for the method auto.")] = None,
     pool: Annotated[str, Option(help="Which of the profile's pools.")] = "default",
     device: Where = None,
-    transport: Annotated[str, Option(help="auto, ucx, nixl or tcp.")] = "auto",
+    transport: flags.TransportName = "auto",
     require: Require = None,
     threads: ThreadCount = None,
     rounds: Rounds = 9,
@@ -145,10 +171,9 @@ def sync(
     with commas between.
     """
     prepare(out)
-    from sparsesync.bench import results, setting, sweep
+    from sparsesync.bench import setting, sweep
     from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
-    from sparsesync.bindings.terminal.display import progress
     from sparsesync.engine.transport.select import check_options
 
     check_options(transport, require)
@@ -169,10 +194,13 @@ def sync(
         link["pool"] = sweep.pool_settings(profile, pool)
     cases = sweep.cases(workload, names, values, rounds=rounds, idle_s=idle, link=link)
     job = RankJob("sync", list(map(asdict, cases)), kind, threads)
-    with progress() as status:
-        result = launch(job, 1 + max(counts), rate is not None, status)
-    if result:
-        results.present("sync", result | {"swept": sweep.swept(values)}, json, out)
+    report(
+        "sync",
+        partial(launch, job, 1 + max(counts), rate is not None),
+        json,
+        out,
+        swept=sweep.swept(values),
+    )
 
 
 @app.command()
@@ -187,20 +215,14 @@ def gpu(
 ) -> None:
     """Kernels, whole and resharded syncs, and decoding beside one, against index + value."""
     prepare(out)
-    from sparsesync.bench import gpu, results, setting
+    from sparsesync.bench import gpu, setting
     from sparsesync.bench.launch import RankJob, launch
-    from sparsesync.bench.world import launched
-    from sparsesync.bindings.terminal.display import progress
 
-    if launched():
-        raise UsageError("this is for one machine: run it without torchrun or srun")
+    setting.check_one_machine()
     kind = setting.device_type(device)
     source = setting.one_source(setting.architecture(workload), size, density, kind, models=4)
     job = RankJob("gpu", {"source": asdict(source), "rounds": rounds}, kind)
-    with progress() as status:
-        result = launch(job, gpu.RANKS, False, status)
-    if result:
-        results.present("gpu", result, json, out)
+    report("gpu", partial(launch, job, gpu.RANKS, False), json, out)
 
 
 @app.command()
@@ -239,24 +261,15 @@ def fabric(
     out: Out = None,
 ) -> None:
     """Latency and bandwidth of UCX and NIXL by message size."""
-    plan = {
-        "sizes": sorted(units.several(units.nbytes, sizes)),
-        "bits_per_s": units.rate(rate or "unshaped"),
-        "require": require,
-        "rounds": rounds,
-    }
+    plan = fabric_plan(sizes, rate, require, rounds)
     prepare(out)
-    from sparsesync.bench import results, setting
+    from sparsesync.bench import setting
     from sparsesync.bench.launch import RankJob, launch
-    from sparsesync.bindings.terminal.display import progress
     from sparsesync.engine.transport.select import check_options
 
     check_options("ucx", require)
     job = RankJob("fabric", plan, setting.device_type(device))
-    with progress() as status:
-        result = launch(job, 2, rate is not None, status)
-    if result:
-        results.present("fabric", result, json, out)
+    report("fabric", partial(launch, job, 2, rate is not None), json, out)
 
 
 @app.command()
@@ -268,15 +281,13 @@ def targets(
     json: Json = False,
     out: Out = None,
 ) -> None:
-    """Every performance target of the project, in one run."""
+    """The codec, and syncs by link, size and number of tensors, as ratios within one run."""
     prepare(out)
-    from sparsesync.bench import results, setting, targets
-    from sparsesync.bindings.terminal.display import progress
+    from sparsesync.bench import setting, targets
 
     source = setting.one_source(workload, size, None)
-    with progress() as status:
-        result = targets.measure(source, rounds, idle, status)
-    results.present("targets", result, json, out)
+    setting.check_one_machine()
+    report("targets", partial(targets.measure, source, rounds, idle), json, out)
 
 
 @app.command()
@@ -289,18 +300,12 @@ def costs(
 ) -> None:
     """The bytes of resharding, recovery and growth; snapshot-free memory; planning time."""
     prepare(out)
-    from sparsesync.bench import results, setting
+    from sparsesync.bench import setting
     from sparsesync.bench.launch import RankJob, launch
-    from sparsesync.bench.world import launched
-    from sparsesync.bindings.terminal.display import progress
 
-    if launched():
-        raise UsageError("the costs are for one machine: run them without torchrun or srun")
+    setting.check_one_machine()
     job = RankJob("costs", asdict(setting.one_source(workload, size, density)), "cpu", threads=1)
-    with progress() as status:
-        result = launch(job, 2, False, status)
-    if result:
-        results.present("costs", result, json, out)
+    report("costs", partial(launch, job, 2, False), json, out)
 
 
 @app.command()
@@ -313,12 +318,9 @@ def store(
 ) -> None:
     """What a new reader of a store pays when the run has ten times the versions."""
     prepare(out)
-    from sparsesync.bench import results, store_reading
-    from sparsesync.bindings.terminal.display import progress
+    from sparsesync.bench import store_reading
 
-    with progress() as status:
-        result = store_reading.measure(versions, anchor_every, rounds, status)
-    results.present("store", result, json, out)
+    report("store", partial(store_reading.measure, versions, anchor_every, rounds), json, out)
 
 
 @app.command()
@@ -332,13 +334,10 @@ def tensors(
     prepare(out)
     import torch
 
-    from sparsesync.bench import many_tensors, results
-    from sparsesync.bindings.terminal.display import progress
+    from sparsesync.bench import many_tensors
 
     torch.set_num_threads(1)
-    with progress() as status:
-        result = many_tensors.measure(count, rounds, status)
-    results.present("tensors", result, json, out)
+    report("tensors", partial(many_tensors.measure, count, rounds), json, out)
 
 
 @app.command("workload")
@@ -368,7 +367,6 @@ def record(
 ) -> None:
     """Save successive checkpoints of a real GRPO run."""
     from sparsesync.bench.record import record
-    from sparsesync.bindings.terminal.display import progress
 
     with progress() as status:
         record(folder, model, warmup, steps, lr, status)

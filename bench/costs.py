@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import ctypes
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from sparsesync.bench import elasticity, planning, shards
+from sparsesync.bench.elasticity import sent_for
+from sparsesync.bench.meters import Meter
 from sparsesync.bench.model import ModelSpec, main_dtype, nbytes_of
 from sparsesync.bench.tables import Result
 from sparsesync.bench.workload import Workload, WorkloadSpec, open_workload
 from sparsesync.bench.world import World
 from sparsesync.bindings.api.blocking import Publisher, Subscriber
 from sparsesync.bindings.terminal.display import ShowStatus
-from sparsesync.control.errors import MismatchError
+from sparsesync.control.errors import UsageError
 from sparsesync.kernels.format import MAX_SEGMENT_BYTES, MAX_SEGMENT_ELEMENTS
 
 ENGINE_RANKS = 3
@@ -42,17 +42,6 @@ def run(world: World, source: dict[str, Any], status: ShowStatus) -> Result:
     return result | _resharding(workload, trainer, engine, world)
 
 
-def _sync(publisher: Publisher, subscribers: list[Subscriber], *models: ModelSpec) -> int:
-    """Publish, and return the bytes that it took these subscribers to hold the trainer's bits."""
-    update = publisher.publish()
-    for subscriber in subscribers:
-        subscriber.update()
-    if subscribers and not torch.equal(models[0].buffer, models[1].buffer):
-        raise MismatchError("a subscriber does not hold the trainer's bits")
-    sent = update.wait(quorum=len(subscribers)).wire_bytes
-    return sum(sent[subscriber.name] for subscriber in subscribers)
-
-
 def _recovery(workload: Workload, trainer: ModelSpec, engine: ModelSpec) -> Result:
     late = engine.clone()
     for model in (trainer, engine, late):
@@ -62,15 +51,15 @@ def _recovery(workload: Workload, trainer: ModelSpec, engine: ModelSpec) -> Resu
         Subscriber(engine.tensors, publisher.address) as prompt,
         Subscriber(late.tensors, publisher.address) as tardy,
     ):
-        _sync(publisher, [prompt, tardy], trainer, late)
+        sent_for(publisher, {prompt: engine, tardy: late}, trainer)
         steps = []
         for step in range(1, workload.steps):
             workload.load(step, trainer)
-            steps.append(_sync(publisher, [prompt], trainer, engine))
-        merged = _sync(publisher, [tardy], trainer, late)
-        idle = _sync(publisher, [prompt], trainer, engine)
+            steps.append(sent_for(publisher, {prompt: engine}, trainer))
+        merged = sent_for(publisher, {tardy: late}, trainer)
+        idle = sent_for(publisher, {prompt: engine}, trainer)
         engine.buffer[len(engine.buffer) // 2] ^= 1
-        repair = _sync(publisher, [prompt], trainer, engine)
+        repair = sent_for(publisher, {prompt: engine}, trainer)
     itemsize = main_dtype(workload.specs).itemsize
     return {
         "step_bytes": steps,
@@ -89,19 +78,17 @@ def _snapshot_free(workload: Workload, trainer: ModelSpec, engine: ModelSpec) ->
     for name, master in masters.items():
         master.grad = master.detach() - trainer.tensors[name]
     optimizer, dtype = torch.optim.SGD(masters.values(), lr=1), main_dtype(workload.specs)
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
-    before = _peak_bytes()
-    with Publisher(masters, dtype=dtype, optimizer=optimizer, transport="tcp") as publisher:
+    meter = Meter(CPU)
+    with (
+        meter.turn(),
+        Publisher(masters, dtype=dtype, optimizer=optimizer, transport="tcp") as publisher,
+    ):
         optimizer.step()
         changed = publisher.publish().wait().changed
-        extra = _peak_bytes() - before
+    if meter.peak is None:
+        raise UsageError("this system does not let a process reset its peak of memory")
     largest = max(t.numel() for t in floats.values()) * dtype.itemsize
-    return {"changed": changed, "extra_bytes": extra, "largest_bytes": largest}
-
-
-def _peak_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return {"changed": changed, "extra_bytes": meter.peak, "largest_bytes": largest}
 
 
 def _resharding(workload: Workload, trainer: ModelSpec, engine: ModelSpec, world: World) -> Result:
@@ -123,6 +110,6 @@ def _resharding(workload: Workload, trainer: ModelSpec, engine: ModelSpec, world
         ]
         for step in (workload.steps - 2, workload.steps - 1):
             workload.load(step, trainer)
-            sent = _sync(publisher, subscribers, trainer, engine)
+            sent = sent_for(publisher, dict.fromkeys(subscribers, engine), trainer)
             dist.barrier()
     return {"trainer_ranks": ranks, "engine_ranks": ENGINE_RANKS, "resharded_bytes": sent}

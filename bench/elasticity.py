@@ -31,7 +31,7 @@ def resuming(source: WorkloadSpec, trainer: ModelSpec, engine: ModelSpec) -> dic
             subscriber = stack.enter_context(Subscriber(engine.tensors, address))
             for step in range(back + 1):
                 workload.load(step, trainer)
-                _sent(publisher, {subscriber: engine}, trainer)
+                sent_for(publisher, {subscriber: engine}, trainer)
         workload.load(1, trainer)
         moved = trainer.words.clone()
         workload.load(0, trainer)
@@ -39,7 +39,7 @@ def resuming(source: WorkloadSpec, trainer: ModelSpec, engine: ModelSpec) -> dic
             publisher.wait_for_subscribers(1)
             # The first step's elements again, but the other way.
             trainer.words.mul_(2).sub_(moved)
-            return {"steps_back": back, "bytes": _sent(publisher, {subscriber: engine}, trainer)}
+            return {"steps_back": back, "bytes": sent_for(publisher, {subscriber: engine}, trainer)}
 
 
 def joining(workload: Workload, trainer: ModelSpec) -> dict[str, Any]:
@@ -55,17 +55,18 @@ def joining(workload: Workload, trainer: ModelSpec) -> dict[str, Any]:
             for model in models
         }
         publisher.wait_for_subscribers(JOINERS)
-        copy_bytes = _sent(publisher, engines, trainer)
+        copy_bytes = sent_for(publisher, engines, trainer)
         workload.load(1, trainer)
-        delta_bytes = _sent(publisher, engines, trainer)
+        delta_bytes = sent_for(publisher, engines, trainer)
     return {"engines": JOINERS, "copy_bytes": copy_bytes, "delta_bytes": delta_bytes}
 
 
-def _sent(publisher: Publisher, engines: dict[Subscriber, ModelSpec], trainer: ModelSpec) -> int:
-    """Publish, update all engines at once, and return what the trainer sent in all."""
+def sent_for(publisher: Publisher, engines: dict[Subscriber, ModelSpec], trainer: ModelSpec) -> int:
+    """Publish, update these engines at once, and return what the trainer sent to them in all."""
     update = publisher.publish()
-    with ThreadPoolExecutor(len(engines)) as threads:
+    with ThreadPoolExecutor(len(engines) or 1) as threads:
         list(threads.map(Subscriber.update, engines))
     if not all(map(trainer.same_bits, engines.values())):
         raise MismatchError("a subscriber does not hold the trainer's bits")
-    return sum(update.wait(quorum=len(engines)).wire_bytes.values())
+    sent = update.wait(quorum=len(engines)).wire_bytes
+    return sum(sent[subscriber.name] for subscriber in engines)

@@ -16,7 +16,7 @@ from sparsesync.bench import cluster, costs, fabric, gpu, links, model_check, sy
 from sparsesync.bench.machine import machine
 from sparsesync.bench.tables import Result
 from sparsesync.bench.world import Place, World, launched, meet
-from sparsesync.bindings.terminal.children import Child, ChildChannel, receive_any, serve
+from sparsesync.bindings.terminal.children import Child, ChildChannel, result_of, serve
 from sparsesync.bindings.terminal.display import ShowStatus
 from sparsesync.control.errors import TransportError, UsageError, printable
 
@@ -94,13 +94,7 @@ def launch(job: RankJob, ranks: int, private: bool, status: ShowStatus) -> Resul
             children.append(stack.enter_context(child))
             place = Place(rank, ranks, rank, f"file://{folder}/rendezvous", "127.0.0.1")
             child.send(job=asdict(job), place=asdict(place), namespace=network and network.identity)
-        # No deadline is needed here: each of the ranks' own waits has one.
-        while "result" not in (message := receive_any(children, None)[1]):
-            status(message["status"])
-        for child in children:
-            child.finish()
-    answer: Result = message["result"]
-    return answer
+        return result_of(children, status)
 
 
 def _child(parent: ChildChannel) -> None:

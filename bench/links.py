@@ -29,10 +29,11 @@ def _tool(name: str) -> str:
     return path
 
 
-def _run(*command: str) -> None:
+def _run(*command: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, timeout=30)
     if done.returncode:
         raise UsageError(printable(f"`{' '.join(command)}` failed: {done.stderr.strip()}"))
+    return done.stdout
 
 
 def _identity(process: int | str) -> str:
@@ -72,19 +73,27 @@ def namespace() -> Iterator[Namespace]:
     )
 
 
+def tc(identity: str, arguments: str) -> str:
+    """Run `tc`, but only if this process is in the namespace `identity`."""
+    if _identity("self") != identity:
+        raise UsageError("a rate can be limited only inside the benchmark's own network namespace")
+    return _run(_tool("tc"), *arguments.split())
+
+
+def burst_bytes(bits_per_s: float) -> int:
+    """A burst passes at once. A large one would wave much of a small delta through for nothing."""
+    return max(2 * MTU, round(bits_per_s / 8 * 0.0006))
+
+
 @contextmanager
 def limited(identity: str, bits_per_s: float) -> Iterator[None]:
     """Limit the rate of this process's loopback, which must be the namespace `identity`."""
-    if _identity("self") != identity:
-        raise UsageError("a rate can be limited only inside the benchmark's own network namespace")
-    # A burst passes at once. A large one would wave much of a small delta through for nothing.
-    burst = max(2 * MTU, round(bits_per_s / 8 * 0.0006))
-    settings = f"rate {bits_per_s:.0f}bit burst {burst} latency 200ms"
-    _run(_tool("tc"), "qdisc", "add", "dev", "lo", "root", "tbf", *settings.split())
+    settings = f"rate {bits_per_s:.0f}bit burst {burst_bytes(bits_per_s)} latency 200ms"
+    tc(identity, f"qdisc add dev lo root tbf {settings}")
     try:
         yield
     finally:
-        _run(_tool("tc"), "qdisc", "del", "dev", "lo", "root")
+        tc(identity, "qdisc del dev lo root")
 
 
 def resent_segments() -> int:

@@ -7,10 +7,10 @@ added delay or loss, and all processes share the machine's cores.
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import secrets
-import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -22,14 +22,13 @@ import xxhash
 
 import sparsesync
 from sparsesync.bench import links
-from sparsesync.bench.links import _identity, _run, _tool
 from sparsesync.bench.tables import Result
 from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.bindings.api.relay import Relay, host_copy
 from sparsesync.bindings.api.subscribing import Specs
-from sparsesync.bindings.terminal.children import Child, ChildChannel, serve
+from sparsesync.bindings.terminal.children import Child, ChildChannel, result_of, serve
 from sparsesync.bindings.terminal.display import ShowStatus
-from sparsesync.control.errors import MismatchError, UsageError
+from sparsesync.control.errors import MismatchError
 
 
 def fingerprint(tensors: dict[str, torch.Tensor]) -> str:
@@ -45,11 +44,10 @@ class Rig(ExitStack):
 
     def __init__(self, identity: str) -> None:
         super().__init__()
-        if _identity("self") != identity:
-            raise UsageError("links can be made only inside the benchmark's own network namespace")
+        self._tc = functools.partial(links.tc, identity)
         self._rates: dict[str, float | None] = {}
         self._rollouts: list[Child] = []
-        _run(_tool("tc"), "qdisc", "add", "dev", "lo", "root", "handle", "1:", "htb")
+        self._tc("qdisc add dev lo root handle 1: htb")
 
     def shape(self, link: str, bits_per_s: float | None) -> None:
         """Make a link, or change its rate."""
@@ -57,19 +55,18 @@ class Rig(ExitStack):
         number = self._number(link)
         where, rule = "dev lo parent 1:", f"protocol ip prio {number}"
         if bits_per_s:
-            # A burst passes at once. A large one would wave much of a small delta through.
-            burst = max(2 * links.MTU, round(bits_per_s / 8 * 0.0006))
+            burst = links.burst_bytes(bits_per_s)
             limit = f"rate {bits_per_s:.0f}bit burst {burst} cburst {burst} quantum {links.MTU}"
-            _tc(f"class replace {where} classid 1:{number} htb {limit}")
+            self._tc(f"class replace {where} classid 1:{number} htb {limit}")
         if bits_per_s and not was:
-            _tc(f"filter add {where} {rule} u32 match ip src 127.0.0.{number}/32 flowid 1:{number}")
+            match = f"match ip src 127.0.0.{number}/32"
+            self._tc(f"filter add {where} {rule} u32 {match} flowid 1:{number}")
         elif was and not bits_per_s:
-            _tc(f"filter del {where} {rule}")
+            self._tc(f"filter del {where} {rule}")
 
     def carried(self, link: str) -> int:
         """The bytes that a shaped link has taken from the trainer, with every header."""
-        command = f"-s class show dev lo classid 1:{self._number(link)}".split()
-        shown = subprocess.check_output([_tool("tc"), *command], text=True, timeout=30)
+        shown = self._tc(f"-s class show dev lo classid 1:{self._number(link)}")
         return sum(map(int, re.findall(r"Sent (\d+) bytes", shown)))
 
     def address(self, link: str, trainer: str) -> str:
@@ -107,10 +104,6 @@ class Rig(ExitStack):
         return 2 + list(self._rates).index(link)
 
 
-def _tc(arguments: str) -> None:
-    _run(_tool("tc"), *arguments.split())
-
-
 def launch(module: str, plan: Result, status: ShowStatus) -> Result:
     """Run `python -m module`, which calls `host`, in a namespace of its own."""
     environment = {"SPARSESYNC_TOKEN": secrets.token_hex(16), "OMP_NUM_THREADS": "1"}
@@ -119,12 +112,7 @@ def launch(module: str, plan: Result, status: ShowStatus) -> Result:
         Child("the trainer", module, network.enter, environment) as child,
     ):
         child.send(plan=plan, namespace=network.identity)
-        # No deadline is needed here: each of the trainer's own waits has one.
-        while "result" not in (message := child.receive(None)):
-            status(message["status"])
-        child.finish()
-    result: Result = message["result"]
-    return result
+        return result_of([child], status)
 
 
 def host(work: Callable[[Rig, Result, ShowStatus], Result]) -> None:

@@ -20,6 +20,11 @@ def device_type(wanted: str | None) -> str:
     return str(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
+def check_one_machine() -> None:
+    if launched():
+        raise UsageError("this is for one machine: run it without torchrun or srun")
+
+
 def architecture(workload: str) -> str:
     if workload not in ARCHITECTURES:
         raise UsageError(f"this command takes {' or '.join(ARCHITECTURES)}, not {workload!r}")

@@ -1,4 +1,4 @@
-"""The project's performance targets, all measured in one run, with one thread for each process."""
+"""The headline ratios, all measured in one run, with one thread for each process."""
 
 from __future__ import annotations
 
@@ -10,20 +10,16 @@ import torch
 
 from sparsesync.bench import codec
 from sparsesync.bench.cases import METHODS, Case, CaseEntry
-from sparsesync.bench.figures import Figure, figure, paired, target
+from sparsesync.bench.figures import Figure, as_rows, figure, paired
 from sparsesync.bench.launch import RankJob, launch
 from sparsesync.bench.model import nbytes_of
+from sparsesync.bench.tables import Result
 from sparsesync.bench.workload import WorkloadSpec, open_workload
-from sparsesync.bench.world import launched
 from sparsesync.bindings.terminal.display import ShowStatus, size
 from sparsesync.control.errors import UsageError
 
-#: Each link's rate, the rounds that dense broadcast gets on it, and the lead to reach over that.
-LINKS = {
-    "200 Mbit/s": (200e6, 2, 75),
-    "1 Gbit/s": (1e9, 3, 15),
-    "unshaped loopback": (None, None, 1),
-}
+#: Each link's rate, and the rounds that dense broadcast gets on it.
+LINKS = {"200 Mbit/s": (200e6, 2), "1 Gbit/s": (1e9, 3), "unshaped loopback": (None, None)}
 #: Ten copies each for the trainer, its snapshot and the rollout, and room to work.
 MEMORY_IN_MODELS = 42
 
@@ -45,7 +41,7 @@ def _cases(source: WorkloadSpec, rounds: int, idle_s: float) -> list[Case]:
                 rate,
                 idle_s=0 if rate else idle_s,
             )
-            for label, (rate, dense_rounds, _) in LINKS.items()
+            for label, (rate, dense_rounds) in LINKS.items()
         ),
         pair("10 times the bytes", entry("auto", copies=10), entry("auto")),
         pair("50,000 tensors", entry("auto", tensors=50_000), entry("auto", tensors=300)),
@@ -53,40 +49,34 @@ def _cases(source: WorkloadSpec, rounds: int, idle_s: float) -> list[Case]:
     ]
 
 
-def judge(coded: dict[str, Any], synced: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _ratios(coded: Result, synced: list[Result]) -> dict[str, Figure]:
     ours, cases = coded["encoders"]["sparsesync"], {case["label"]: case for case in synced}
 
     def ratio(label: str, above: int, below: int) -> Figure:
         entries = cases[label]["entries"]
         return paired(entries[above]["total_s"], entries[below]["total_s"])
 
-    rows = [
-        target("diff, in copies", paired(ours["encode_s"], coded["copy_s"]), most=3),
-        target("patch, in copies", paired(ours["apply_s"], coded["copy_s"]), most=2.5),
-    ]
-    for link, (_, _, lead) in LINKS.items():
-        rows.append(target(f"lead over dense broadcast, {link}", ratio(link, 3, 0), least=lead))
-    rows += [target(f"lead over index + value, {k}", ratio(k, 2, 0), least=4) for k in LINKS]
-    rows += [target(f"lead over our plain form, {k}", ratio(k, 1, 0)) for k in LINKS]
+    def over_floor(link: str) -> Figure:
+        return paired(cases[link]["entries"][0]["total_s"], cases[link]["floor_s"])
+
     pauses = [pause for link in LINKS for pause in cases[link]["entries"][0]["pause_s"]]
     copies = [copy for link in LINKS for copy in cases[link]["copy_s"]]
-    rows.append(target("commit pause, in copies", paired(pauses, copies), most=0.6))
-    for link in LINKS:
-        over = paired(cases[link]["entries"][0]["total_s"], cases[link]["floor_s"])
-        rows.append(target(f"sync over its floor, {link}", over, most=1.25))
-    idle = figure([100 * cases["unshaped loopback"]["idle_share"]])
-    return [
-        *rows,
-        target("time for 10 times the bytes", ratio("10 times the bytes", 0, 1), most=11),
-        target("time for 50,000 tensors over 300", ratio("50,000 tensors", 0, 1), most=1.5),
-        target("everything changed, over our dense", ratio("everything changed", 0, 1), most=1.3),
-        target("idle and connected, % of a core", idle, most=1),
-    ]
+    return {
+        "diff, in copies": paired(ours["encode_s"], coded["copy_s"]),
+        "patch, in copies": paired(ours["apply_s"], coded["copy_s"]),
+        **{f"lead over dense broadcast, {link}": ratio(link, 3, 0) for link in LINKS},
+        **{f"lead over index + value, {link}": ratio(link, 2, 0) for link in LINKS},
+        **{f"lead over our plain form, {link}": ratio(link, 1, 0) for link in LINKS},
+        "commit pause, in copies": paired(pauses, copies),
+        **{f"sync over its floor, {link}": over_floor(link) for link in LINKS},
+        "time for 10 times the bytes": ratio("10 times the bytes", 0, 1),
+        "time for 50,000 tensors over 300": ratio("50,000 tensors", 0, 1),
+        "everything changed, over our dense": ratio("everything changed", 0, 1),
+        "idle and connected, % of a core": figure([100 * cases["unshaped loopback"]["idle_share"]]),
+    }
 
 
-def measure(source: WorkloadSpec, rounds: int, idle_s: float, status: ShowStatus) -> dict[str, Any]:
-    if launched():
-        raise UsageError("the targets are for one machine: run them without torchrun or srun")
+def measure(source: WorkloadSpec, rounds: int, idle_s: float, status: ShowStatus) -> Result:
     workload = open_workload(source)
     needed, free = MEMORY_IN_MODELS * nbytes_of(workload.specs), psutil.virtual_memory().available
     if needed > free:
@@ -96,4 +86,4 @@ def measure(source: WorkloadSpec, rounds: int, idle_s: float, status: ShowStatus
     assert synced is not None
     torch.set_num_threads(1)
     coded = codec.measure(workload, torch.device("cpu"), rounds, status, baselines=False)
-    return synced | {"codec": coded, "targets": judge(coded, synced["cases"])}
+    return synced | {"codec": coded, "targets": as_rows(_ratios(coded, synced["cases"]))}

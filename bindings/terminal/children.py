@@ -82,10 +82,10 @@ class Child:
             raise
 
     def receive(self, timeout: float | None) -> dict[str, Any]:
-        return receive_any([self], timeout)[1]
+        return receive_any([self], timeout)
 
 
-def receive_any(children: Sequence[Child], timeout: float | None) -> tuple[Child, dict[str, Any]]:
+def receive_any(children: Sequence[Child], timeout: float | None) -> dict[str, Any]:
     """The next message from any of the children. Raises if one of them has failed."""
     ready = wait([child.channel.connection for child in children], timeout)
     if not ready:
@@ -100,7 +100,19 @@ def receive_any(children: Sequence[Child], timeout: float | None) -> tuple[Child
         raise ChildError(f"{child.name} {cause}") from None
     if "error" in message:
         raise ChildError(f"{child.name}: {message['error']}")
-    return child, message
+    return message
+
+
+def result_of(children: Sequence[Child], status: Callable[[str], None]) -> dict[str, Any]:
+    """Show each `status` that they send until one sends a `result`, and then let all end.
+
+    It has no deadline, so each of their own waits must have one.
+    """
+    while "result" not in (message := receive_any(children, None)):
+        status(message["status"])
+    for child in children:
+        child.finish()
+    return dict(message["result"])
 
 
 def _exit_with_parent() -> None:
