@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self, TypeVar
 
@@ -154,6 +155,17 @@ class Signal:
         finally:
             await stop(task)
         return None if task.cancelled() or condition() else task.result()
+
+
+class Deadline:
+    """One timeout that several waits share."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._end_s = time.monotonic() + timeout_s
+
+    @property
+    def left_s(self) -> float:
+        return max(self._end_s - time.monotonic(), 0.0)
 
 
 class Backoff:

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal, Self
 
+from sparsesync.bindings.api.lifetime import BaseEnd
 from sparsesync.bindings.api.publishing import BasePublisher, BaseUpdate
 from sparsesync.bindings.api.subscribing import BaseStaged, BaseSubscriber
 from sparsesync.control.errors import UsageError
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.control.tasks import finished
-from sparsesync.engine.runtime import LoopCall
 from sparsesync.engine.settings import check_size
 from sparsesync.engine.threads import Threads
 
 
-class _Lifetime:
-    _starting: LoopCall[None]
-
+class _Awaited(BaseEnd):
     async def close(self) -> None:
-        close: Callable[[], None] = self._close  # type: ignore[attr-defined]
         # Not the loop's own pool, which refuses work once the main thread has ended.
         with Threads(1, "closing") as thread:
-            await finished(asyncio.get_running_loop().run_in_executor(thread, close))
+            await finished(asyncio.get_running_loop().run_in_executor(thread, self._close))
 
     async def __aenter__(self) -> Self:
         try:
@@ -53,7 +50,7 @@ class Update(BaseUpdate):
         return await self._wait(timeout, until, quorum, pool).awaited()
 
 
-class Publisher(BasePublisher, _Lifetime):
+class Publisher(BasePublisher, _Awaited):
     async def publish(self, version: int | None = None, *, timeout: float | None = None) -> Update:
         try:
             await self._ready()
@@ -96,7 +93,7 @@ class Staged(BaseStaged):
         await self._discard().awaited()
 
 
-class Subscriber(BaseSubscriber, _Lifetime):
+class Subscriber(BaseSubscriber, _Awaited):
     async def connect(self, timeout: float | None = None) -> None:
         await self._ready()
         await self._connect(timeout).awaited()

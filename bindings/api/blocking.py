@@ -5,9 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, Self
 
+from sparsesync.bindings.api.lifetime import BaseEnd
 from sparsesync.bindings.api.publishing import BasePublisher, BaseUpdate
 from sparsesync.bindings.api.subscribing import BaseStaged, BaseSubscriber
 from sparsesync.control.report import Report, SubscriberStatus
+
+
+class _Blocking(BaseEnd):
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _started(self) -> None:
+        self._starting.result()
 
 
 class Update(BaseUpdate):
@@ -30,7 +45,7 @@ class Update(BaseUpdate):
         return self._wait(timeout, until, quorum, pool).result()
 
 
-class Publisher(BasePublisher):
+class Publisher(BasePublisher, _Blocking):
     """The trainer's end. `model` is a module or a mapping of names to tensors; it is only read."""
 
     def publish(self, version: int | None = None, *, timeout: float | None = None) -> Update:
@@ -63,18 +78,6 @@ class Publisher(BasePublisher):
         """Wait until `count` subscribers whose tensors match are connected; return their names."""
         return self._wait_for_subscribers(count, timeout).result()
 
-    def close(self) -> None:
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _started(self) -> None:
-        self._starting.result()
-
 
 class Staged(BaseStaged):
     """An update that has been received and checked, and not yet written."""
@@ -87,7 +90,7 @@ class Staged(BaseStaged):
         self._discard().result()
 
 
-class Subscriber(BaseSubscriber):
+class Subscriber(BaseSubscriber, _Blocking):
     """A rollout engine's end. It connects in the background, and reconnects by itself."""
 
     def connect(self, timeout: float | None = None) -> None:
@@ -120,15 +123,3 @@ class Subscriber(BaseSubscriber):
     def resume(self) -> None:
         """Find the tensors again and check them: `version` is None if they have changed."""
         self._resume().result()
-
-    def close(self) -> None:
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _started(self) -> None:
-        self._starting.result()

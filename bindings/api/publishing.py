@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,12 +11,13 @@ from typing import Any, Literal
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from sparsesync.bindings.api.lifetime import BaseEnd
 from sparsesync.bindings.models.described import Dtypes, Model, weights_of
 from sparsesync.bindings.models.optimizers import OptimizerHooks
 from sparsesync.control.core.tally import STORE, TalliedUpdate
 from sparsesync.control.errors import UsageError
 from sparsesync.control.net.access import TLS, Access
-from sparsesync.control.net.channel import parse_address
+from sparsesync.control.net.sockets import parse_address
 from sparsesync.control.profile import Profile, load_profile
 from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.engine import settings
@@ -26,7 +26,7 @@ from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.publish.capture import Capturer
 from sparsesync.engine.publish.rank import Options, meet
 from sparsesync.engine.publish.serving import ServingOptions
-from sparsesync.engine.runtime import LoopCall, Runtime
+from sparsesync.engine.runtime import LoopCall
 from sparsesync.engine.store import writer
 from sparsesync.engine.store.objects import Objects
 from sparsesync.engine.store.past import StoredPast
@@ -70,7 +70,7 @@ class BaseUpdate:
         return runtime.call(lambda: rank.wait(entry, until, quorum, timeout_s, pools))
 
 
-class BasePublisher:
+class BasePublisher(BaseEnd):
     def __init__(
         self,
         model: Model,
@@ -163,25 +163,19 @@ class BasePublisher:
             hooks = None if optimizer is None else OptimizerHooks(optimizer)
             return Capturer(weights_of(model, dtype), hooks)
 
-        self._runtime, self._cleanup = Runtime("publisher"), AsyncExitStack()
+        cleanup = AsyncExitStack()
         if past:
-            self._cleanup.push_async_callback(past.close)
-        # Left running at exit, the loop's thread would be killed inside UCX or a kernel.
-        atexit.register(self._close)
-        try:
-            self._rank = rank = meet(ranks, options, capturer, self._runtime, self._cleanup)
+            cleanup.push_async_callback(past.close)
+        with self._opening("publisher", cleanup.aclose):
+            self._rank = rank = meet(ranks, options, capturer, self._runtime, cleanup)
             self._store = storing = Storing(rank, objects, flush_s) if objects else None
             if storing:
-                self._cleanup.push_async_callback(storing.close)
+                cleanup.push_async_callback(storing.close)
                 flush_at_exit(storing, self._runtime)
                 if ranks.rank == 0:
                     storing.lead(policy, options.network, is_alone=ranks.ranks == 1)
             caller = rank.capturer.prepare()
             self._starting = self._runtime.call(lambda: self._start(caller))
-            self._started()
-        except BaseException:
-            self._close()
-            raise
 
     @property
     def address(self) -> str:
@@ -197,9 +191,6 @@ class BasePublisher:
         await self._rank.start(caller)
         if self._store:
             await self._store.start()
-
-    def _started(self) -> None:
-        """The blocking class waits here for the first snapshot."""
 
     def _publish(self, version: int | None, timeout: float | None) -> LoopCall[TalliedUpdate]:
         called_s = time.monotonic()
@@ -234,7 +225,3 @@ class BasePublisher:
 
     def _status(self) -> LoopCall[dict[str, SubscriberStatus]]:
         return self._runtime.call(self._rank.status)
-
-    def _close(self) -> None:
-        self._runtime.close(self._cleanup.aclose)
-        atexit.unregister(self._close)

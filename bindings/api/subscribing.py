@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import secrets
 import socket
@@ -14,6 +13,7 @@ from typing import Any, Literal, cast
 import torch
 import torch.distributed as dist
 
+from sparsesync.bindings.api.lifetime import BaseEnd
 from sparsesync.bindings.models.described import Model, weights_of
 from sparsesync.control.core.member import Member
 from sparsesync.control.core.messages import MAX_NAME_LENGTH, Join
@@ -28,7 +28,7 @@ from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.weights import Weights
 from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.peers.news import SharingNews
-from sparsesync.engine.runtime import LoopCall, Runtime
+from sparsesync.engine.runtime import LoopCall
 from sparsesync.engine.store import is_store
 from sparsesync.engine.store.link import SHARDED
 from sparsesync.engine.store.news import StoreNews
@@ -117,7 +117,7 @@ class BaseStaged:
         return self._subscriber._runtime.call(lambda: rank.discard(self._update))
 
 
-class BaseSubscriber:
+class BaseSubscriber(BaseEnd):
     def __init__(
         self,
         model: Model | Factory,
@@ -211,16 +211,9 @@ class BaseSubscriber:
         make = partial(discover, cast(Factory, model))
         follower = Follower(member, gate, changed, news, silence_s, make)
         self._rank = SubscriberRank(follower, staging_size)
-        self._runtime = Runtime("subscriber")
-        # Left running at exit, the loop's thread would be killed inside UCX or a kernel.
-        atexit.register(self._close)
-        try:
+        with self._opening("subscriber", self._rank.close):
             device = self._devices()[0]
             self._starting = self._runtime.call(lambda: follower.start(device))
-            self._started()
-        except BaseException:
-            self._close()
-            raise
 
     @property
     def name(self) -> str:
@@ -237,9 +230,6 @@ class BaseSubscriber:
         """The run that `version` counts in; None while the weights are not ready."""
         held = self._member.held
         return held.run if held else None
-
-    def _started(self) -> None:
-        """The blocking class waits here for the transports to open."""
 
     def _devices(self) -> list[torch.device]:
         if self._gate.live:
@@ -279,7 +269,3 @@ class BaseSubscriber:
 
     def _patience(self, timeout: float | None) -> float:
         return settings.seconds("timeout", timeout, self._rank.follower.silence_s)
-
-    def _close(self) -> None:
-        self._runtime.close(self._rank.close)
-        atexit.unregister(self._close)

@@ -21,7 +21,7 @@ from sparsesync.bindings.inference.driver import EngineDriver, Pace, connection
 from sparsesync.bindings.inference.driver_thread import DriverThread, settle
 from sparsesync.bindings.inference.receiver import check_options
 from sparsesync.bindings.inference.requests import UNKNOWN, Action, label
-from sparsesync.bindings.inference.server import GRACE_S, Deadline, EngineError, Server
+from sparsesync.bindings.inference.server import GRACE_S, EngineError, Server
 from sparsesync.control.core.member import Version
 from sparsesync.control.errors import (
     DeadlineError,
@@ -34,6 +34,7 @@ from sparsesync.control.errors import (
     printable,
 )
 from sparsesync.control.report import Report
+from sparsesync.control.tasks import Deadline
 from sparsesync.engine import settings
 
 logger = logging.getLogger("sparsesync")
@@ -191,7 +192,7 @@ class BaseClient:
                 return
             if not deadline.left_s:
                 raise DeadlineError(f"it did not join {self._settings.source}: {driver.waiting}")
-            pace.note(driver, did)
+            pace.note(did)
             is_serving = did == Action.LEARN and driver.server.is_shared
             time.sleep(pace.wait_s if is_serving else _SLOW_POLL_S)
 
@@ -214,7 +215,7 @@ class BaseClient:
             gap_s = min(soon_s, pace.wait_s) if heard else pace.wait_s
             if time.monotonic() >= looked_s + gap_s or not deadline.left_s:
                 did = driver.step(least, deadline, heard)
-                pace.note(driver, did)
+                pace.note(did)
                 looked_s = time.monotonic()
                 soon_s = min(2 * soon_s, _SLOW_POLL_S) if heard else _POLL_S
                 if driver.holds(least):

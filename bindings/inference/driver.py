@@ -35,10 +35,11 @@ from sparsesync.bindings.inference.requests import (
     may_serve,
     reaches,
 )
-from sparsesync.bindings.inference.server import Deadline, EngineError, Server
+from sparsesync.bindings.inference.server import EngineError, Server
 from sparsesync.control.core.member import Version
 from sparsesync.control.errors import UsageError, printable
 from sparsesync.control.net.access import TLS
+from sparsesync.control.tasks import Deadline
 
 logger = logging.getLogger("sparsesync")
 
@@ -278,7 +279,7 @@ class Pace:
         self.error = ""
         self._failures = 0
 
-    def note(self, driver: EngineDriver, did: Action | None) -> None:
+    def note(self, did: Action | None) -> None:
         if did == Action.COMMIT or not self._failures:
             self.error, self._failures = "", 0
         is_under_way = did in (Action.CONNECT, Action.LEARN, Action.STAGE)

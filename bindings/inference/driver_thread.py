@@ -76,7 +76,7 @@ class DriverThread:
 
     def _look(self, pace: Pace) -> None:
         try:
-            pace.note(self.driver, self._step(self.driver) if self._step else None)
+            pace.note(self._step(self.driver) if self._step else None)
         except Exception as error:
             if pace.fail(self.driver, error):
                 logger.warning("%s: %s", printable(self.driver.server.name), pace.error)

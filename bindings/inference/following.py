@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from sparsesync.bindings.inference.driver import EngineDriver, Pace, RefusedError, ReplacedError
 from sparsesync.bindings.inference.requests import ANY, Action, Request, common, label
-from sparsesync.bindings.inference.server import Deadline, Server
+from sparsesync.bindings.inference.server import Server
 from sparsesync.control.errors import Error, printable
 from sparsesync.control.net.sockets import join_address, parse_address
+from sparsesync.control.tasks import Deadline
 from sparsesync.engine.store import RELAY
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ class ServerFollower:
     def _step(self, heard: str) -> None:
         did = self._driver.step(ANY, Deadline(self._timeout_s), heard)
         self._seen_s = time.monotonic()
-        self._pace.note(self._driver, did)
+        self._pace.note(did)
         if did == Action.CONNECT:
             self._say(f"connected {printable(', '.join(self._driver.names))}")
         elif did == Action.LEARN:

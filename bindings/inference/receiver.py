@@ -48,6 +48,7 @@ from sparsesync.control.errors import (
     printable,
 )
 from sparsesync.control.net.access import TLS
+from sparsesync.control.tasks import Deadline
 from sparsesync.engine.memory.weights import Weights
 from sparsesync.engine.subscribe.rank import GenerationStop
 
@@ -164,11 +165,11 @@ class WorkerReceiver:
 
     def learn_now(self, timeout_s: float) -> None:
         """Stand still until the placement is learned, for an engine that cannot take turns."""
-        connection, end_s = self._connected(), time.monotonic() + timeout_s
+        connection, deadline = self._connected(), Deadline(timeout_s)
         staging = connection.staging
         with connection.turns.lent():
             while not (staging.is_linked or staging.has_ended):
-                if time.monotonic() > end_s:
+                if not deadline.left_s:
                     raise DeadlineError(f"gave up after {timeout_s:g} s, {staging.waiting}")
                 time.sleep(_POLL_S)
         if not staging.is_linked:
@@ -316,7 +317,7 @@ class WorkerReceiver:
         # To mend another rank, this one stages what it holds, and must then commit it too.
         if is_held and least != ANY and connection.staging.version != self._held():
             return  # A repeated request.
-        end_s = time.monotonic() + timeout_s
+        deadline = Deadline(timeout_s)
         staged = connection.staging.result(timeout_s)
         if not reaches(connection.staging.version, least):
             found = label(connection.staging.version)
@@ -325,7 +326,7 @@ class WorkerReceiver:
         try:
             # Only a stream waits for data. Otherwise the wait is for the ballot of the ranks, and
             # the subscriber's own patience is the shorter stop if one of them does not come.
-            patience_s = max(end_s - started_s, 0.0) if staged.streaming else None
+            patience_s = deadline.left_s if staged.streaming else None
             staged._commit(patience_s, stop).result()
         except StaleError:  # Nobody's failure: the weights or the run changed after staging.
             is_written = False
@@ -365,14 +366,9 @@ class WorkerReceiver:
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    allowed = inspect.signature(Subscriber).parameters.keys() - {
-        "model",
-        "address",
-        "name",
-        "group",
-    }
-    unknown = sorted(options.keys() - allowed)
-    if unknown:
+    allowed = inspect.signature(Subscriber).parameters.keys()
+    taken = {"model", "address", "name", "group"}
+    if unknown := sorted(options.keys() - (allowed - taken)):
         raise UsageError(f"an engine's Subscriber has no option {printable(', '.join(unknown))}")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import http.client
 import ipaddress
 import json
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 
 from sparsesync.bindings.inference.requests import Request, WorkerStatus
 from sparsesync.control.errors import DeadlineError, Error, TransportError, UsageError, printable
+from sparsesync.control.tasks import Deadline
 
 MAX_REPLY_BYTES = 1 << 22
 #: Added to an HTTP wait, so that a worker's own deadline, with its reason, is met first.
@@ -27,15 +27,6 @@ class HttpError(EngineError):
     def __init__(self, route: str, status: int, detail: str) -> None:
         super().__init__(f"{route} answered {status}: {printable(detail)}")
         self.detail = detail
-
-
-class Deadline:
-    def __init__(self, timeout_s: float) -> None:
-        self._end_s = time.monotonic() + timeout_s
-
-    @property
-    def left_s(self) -> float:
-        return max(self._end_s - time.monotonic(), 0.0)
 
 
 class Server(ABC):

@@ -19,9 +19,10 @@ from sparsesync.bindings.inference.requests import (
     reaches,
     version_of,
 )
-from sparsesync.bindings.inference.server import Deadline, EngineError, HttpRoutes, Server
+from sparsesync.bindings.inference.server import EngineError, HttpRoutes, Server
 from sparsesync.bindings.sglang import HANDLER
 from sparsesync.control.core.member import Version
+from sparsesync.control.tasks import Deadline
 
 
 class SglangServer(Server):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,8 +15,9 @@ from sparsesync.bindings.api.blocking import Publisher, Subscriber
 from sparsesync.bindings.models.described import Dtypes, Model
 from sparsesync.bindings.vllm import Client
 from sparsesync.control.errors import Error, UsageError, printable
-from sparsesync.control.net.channel import parse_address
+from sparsesync.control.net.sockets import parse_address
 from sparsesync.control.report import Report
+from sparsesync.control.tasks import Deadline
 from sparsesync.engine import settings
 from sparsesync.engine.groups import RankGroup
 
@@ -94,27 +94,26 @@ class WeightSync:
             raise UsageError("this WeightSync is closed")
         group = dist.group.WORLD if dist.is_initialized() else None
         publisher = self._publisher_of(trainer, group)
-        ranks, end_s = RankGroup(group), time.monotonic() + self._timeout_s
-
-        def left_s() -> float:
-            return max(end_s - time.monotonic(), 0.0)
+        ranks, deadline = RankGroup(group), Deadline(self._timeout_s)
 
         def connect() -> None:
             if url is None:
-                publisher.wait_for_subscribers(self._subscribers, left_s())
+                publisher.wait_for_subscribers(self._subscribers, deadline.left_s)
             elif self._client is None:
                 options = client_defaults | self._client_options
-                self._client = Client(publisher, url, timeout=left_s(), **options)
+                self._client = Client(publisher, url, timeout=deadline.left_s, **options)
 
         def deliver() -> None:
             client = self._client
-            self.report = client.sync(update, left_s()) if client else update.wait(left_s())
+            self.report = (
+                client.sync(update, deadline.left_s) if client else update.wait(deadline.left_s)
+            )
             logged = trainer._metrics["train" if trainer.model.training else "eval"]
             for name, value in self.report.metrics().items():
                 logged[name].append(value)
 
         _on_rank_0(ranks, connect)
-        update = publisher.publish(timeout=left_s())
+        update = publisher.publish(timeout=deadline.left_s)
         _on_rank_0(ranks, deliver)
 
     def _publisher_of(self, trainer: Any, group: dist.ProcessGroup | None) -> Publisher:

@@ -10,7 +10,6 @@ import asyncio
 import os
 import secrets
 import socket
-import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +23,8 @@ from sparsesync.bindings.api.blocking import Publisher, Subscriber
 from sparsesync.bindings.verl.share import KEEP, HostCopies
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.control.net.access import TOKEN_VARIABLE, read_only_token
-from sparsesync.control.net.channel import join_address
+from sparsesync.control.net.sockets import join_address
+from sparsesync.control.tasks import Deadline
 from sparsesync.engine import settings
 
 BACKEND = "sparsesync"
@@ -161,9 +161,9 @@ class Engine(CheckpointEngine):  # type: ignore[misc]
                 self._allocate, round.address, token=round.token, **self._among(_SUBSCRIBER)
             )
             self._followed = round.actor
-        end_s = time.monotonic() + self._timeout_s
+        deadline = Deadline(self._timeout_s)
         # A worker that is new, or that sat out a sync, may first be offered the version before.
-        while self._subscriber.update(max(end_s - time.monotonic(), 0.0)) < round.version:
+        while self._subscriber.update(deadline.left_s) < round.version:
             pass
 
     def _allocate(

@@ -11,7 +11,6 @@ from typing import Any
 
 from sparsesync.bindings.inference.requests import Request, WorkerStatus
 from sparsesync.bindings.inference.server import (
-    Deadline,
     EngineError,
     HttpError,
     HttpRoutes,
@@ -19,6 +18,7 @@ from sparsesync.bindings.inference.server import (
 )
 from sparsesync.bindings.vllm import BACKEND
 from sparsesync.control.errors import printable
+from sparsesync.control.tasks import Deadline
 
 _CONFIG = f'{{"backend": "{BACKEND}"}}'
 

@@ -20,8 +20,6 @@ from sparsesync.control.net.frames import MIN_SILENCE_S, FramedSocket
 from sparsesync.control.net.host import is_loopback, named_addresses, own_address
 from sparsesync.control.net.sockets import join_address, parse_address
 
-__all__ = ["Channel", "Listener", "dial", "join_address", "listen", "parse_address"]
-
 HANDSHAKE_S = 30.0  # a crowd of TLS handshakes shares one core, and all of them finish late
 MAX_HANDSHAKE_BYTES = 512
 MAX_PENDING = 2048

@@ -1,7 +1,7 @@
 """Stores: a run's versions as objects in a folder or a bucket. docs/stores.md has the format.
 
 `writer` and `pack` fill a store, and `retention` prunes it. `routes` finds ways through it,
-`replay` follows them, and `link` and `follower` put that behind an ordinary subscriber. `audit`
+`replay` follows them, and `link` and `news` put that behind an ordinary subscriber. `audit`
 reads it back, to say which versions can be rebuilt.
 """
 

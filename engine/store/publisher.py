@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import time
 import weakref
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from sparsesync.control.core.pools import Pool
 from sparsesync.control.core.tally import STORE, TalliedUpdate
 from sparsesync.control.errors import SyncDeadlineError, SyncError, UsageError
 from sparsesync.control.report import Report
+from sparsesync.control.tasks import Deadline
 from sparsesync.engine.publish.rank import PublisherRank
 from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.store.objects import Objects
@@ -66,16 +66,16 @@ class Storing:
         writer, entry = self._writer, self._rank.newest
         if entry is None or entry is self._flushed:
             return
-        self._flushed, deadline_s = entry, time.monotonic() + self._flush_s
+        self._flushed, deadline = entry, Deadline(self._flush_s)
         if writer:
             writer.hurry()
-        if why := await self._failure(entry, deadline_s):
+        if why := await self._failure(entry, deadline):
             logger.error(
                 "closing without version %d in %s: %s", entry.version, self._store.url, why
             )
         elif writer:
             # A group's other ranks are closing, so an anchor could not be finished.
-            await writer.settle(_left(deadline_s), anchor=self._is_alone)
+            await writer.settle(deadline.left_s, anchor=self._is_alone)
 
     async def close(self) -> None:
         try:
@@ -84,13 +84,13 @@ class Storing:
             if self._writer:
                 await self._writer.close()
 
-    async def _failure(self, entry: TalliedUpdate, deadline_s: float) -> str | None:
+    async def _failure(self, entry: TalliedUpdate, deadline: Deadline) -> str | None:
         """Why the version was not stored, after a few attempts by the writer."""
         why = None
         for pause_s in _FLUSH_PAUSES_S:
             await asyncio.sleep(pause_s)
             try:
-                await self.wait(entry, _left(deadline_s))
+                await self.wait(entry, deadline.left_s)
             except SyncDeadlineError:
                 return why or f"flush_timeout is {self._flush_s:g} s"
             except SyncError as error:
@@ -111,7 +111,3 @@ def flush_at_exit(storing: Storing, runtime: Runtime) -> None:
                 runtime.call(storing.flush).result()
 
     after_last_thread(flush)
-
-
-def _left(deadline_s: float) -> float:
-    return max(deadline_s - time.monotonic(), 0.0)

@@ -29,8 +29,8 @@ from sparsesync.control.errors import (
     UsageError,
     printable,
 )
-from sparsesync.control.net.channel import parse_address
 from sparsesync.control.net.hub import Connection, Session
+from sparsesync.control.net.sockets import parse_address
 from sparsesync.control.tasks import stop
 from sparsesync.engine.layout.ownership import Description, fingerprint
 from sparsesync.engine.subscribe.gate import Gate

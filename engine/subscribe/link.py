@@ -20,7 +20,8 @@ from sparsesync.control.core.messages import (
 )
 from sparsesync.control.core.pools import MAX_STREAMS
 from sparsesync.control.errors import FormatError, TransportError, printable
-from sparsesync.control.net.channel import Channel, parse_address
+from sparsesync.control.net.channel import Channel
+from sparsesync.control.net.sockets import parse_address
 from sparsesync.control.tasks import Together, finished, stop
 from sparsesync.engine.memory.buffers import ReceivePool
 from sparsesync.engine.settings import MAX_BUCKET_BYTES

@@ -19,7 +19,8 @@ from typing import TypeVar
 from sparsesync.control.core.wire import message
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.control.net.access import Access
-from sparsesync.control.net.channel import Channel, dial, join_address
+from sparsesync.control.net.channel import Channel, dial
+from sparsesync.control.net.sockets import join_address
 from sparsesync.control.tasks import Signal
 from sparsesync.engine.transport.bounce import BounceLane
 from sparsesync.engine.transport.interface import Lane, RdmaStatus

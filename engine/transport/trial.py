@@ -23,7 +23,8 @@ from sparsesync.control.core.messages import Opened
 from sparsesync.control.core.wire import message
 from sparsesync.control.errors import TransportError, printable
 from sparsesync.control.net import host
-from sparsesync.control.net.channel import Channel, parse_address
+from sparsesync.control.net.channel import Channel
+from sparsesync.control.net.sockets import parse_address
 from sparsesync.control.tasks import Backoff, Together
 from sparsesync.engine import settings
 from sparsesync.engine.memory.buffers import allocate

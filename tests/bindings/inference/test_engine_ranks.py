@@ -16,10 +16,11 @@ import sparsesync
 from sparsesync.bindings.inference.driver import EngineDriver, connection
 from sparsesync.bindings.inference.receiver import EngineWorker, WorkerReceiver
 from sparsesync.bindings.inference.requests import Action, Request, WorkerStatus
-from sparsesync.bindings.inference.server import Deadline, Server
+from sparsesync.bindings.inference.server import Server
 from sparsesync.bindings.placement import Placement
 from sparsesync.bindings.placement.weights import PlacedWeights
 from sparsesync.control.core.member import Version
+from sparsesync.control.tasks import Deadline
 from support.engines import Experts, bits
 
 TIMEOUT_S = 120

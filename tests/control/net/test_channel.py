@@ -17,8 +17,9 @@ from sparsesync.control.errors import FormatError, TransportError, UsageError
 from sparsesync.control.net import channel as channels
 from sparsesync.control.net import frames
 from sparsesync.control.net.access import Access, read_only_token
-from sparsesync.control.net.channel import dial, join_address, listen, parse_address
+from sparsesync.control.net.channel import dial, listen
 from sparsesync.control.net.handshake import PROTOCOL, Challenge, Hello, Refused
+from sparsesync.control.net.sockets import join_address, parse_address
 from support.channels import (
     OPEN,
     Note,
