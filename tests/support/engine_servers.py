@@ -17,9 +17,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace as Bag
 from urllib.parse import parse_qsl, urlsplit
 
+import pytest
 import torch
 from safetensors.torch import save_file
 
+from sparsesync.bindings.inference.requests import Request, WorkerStatus
 from support import vllm_core
 from support.engines import bits
 
@@ -320,3 +322,12 @@ class Sglang(StandIn):
             assert self.paused != "in_place" and not self.busy, "the cache was not flushed"
             self.cached = False
         self.version = weight_version or self.version
+
+
+both = pytest.mark.parametrize("engine", [Vllm, Sglang])
+
+
+def status_of(server, message=None):
+    message = message or Request().to_json()
+    (status,) = server.collective_rpc("sparsesync", [message])["results"]
+    return WorkerStatus.from_json(status)
