@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from sparsesync.control.core.pools import parse_rate, parse_size
+from sparsesync.control.core.quantities import parse_rate, parse_size
 from sparsesync.control.errors import UsageError, printable
 
 T = TypeVar("T")

@@ -68,10 +68,10 @@ def checkout(
     ] = None,
 ) -> None:
     """Rebuild a version in a store as a checkpoint."""
-    from sparsesync.bindings.checkpoints import stores
+    from sparsesync.bindings.checkpoints import checkout
 
     with _one_line():
-        number = stores.checkout(store, version, out, like)
+        number = checkout.checkout(store, version, out, like)
     typer.echo(printable(f"wrote version {number} to {out}"))
 
 

@@ -48,7 +48,7 @@ def doctor(
     """
     from sparsesync.bindings.cli.doctor_checks import Severity, examine
     from sparsesync.bindings.cli.doctor_link import examine_link
-    from sparsesync.control.core.pools import parse_size
+    from sparsesync.control.core.quantities import parse_size
 
     address = listen or connect
     if listen and connect:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from sparsesync.control.core.pools import parse_size
+from sparsesync.control.core.quantities import parse_size
 from sparsesync.control.errors import UsageError, printable
 
 if TYPE_CHECKING:

@@ -1,7 +1,8 @@
 import pytest
 
 from sparsesync import UsageError
-from sparsesync.control.core.pools import Pool, parse_rate, parse_size
+from sparsesync.control.core.pools import Pool
+from sparsesync.control.core.quantities import parse_rate, parse_size
 from sparsesync.control.profile import load_profile
 
 PROFILE = """\
