@@ -19,9 +19,9 @@ from sparsesync.bindings.models.megatron import MegatronSource, is_megatron
 from sparsesync.bindings.models.pairs import Exporter, PairSource
 from sparsesync.bindings.models.sources import MappingSource, ModuleSource, Stored, TensorSource
 from sparsesync.bindings.models.windows import (
+    Fragment,
     Index,
     Logical,
-    Piece,
     Step,
     follow,
     local_of,
@@ -71,7 +71,7 @@ class ShardEntry:
 
     name: str
     shape: Index
-    piece: Piece
+    fragment: Fragment
     dtype: torch.dtype
     source: Stored
 
@@ -91,7 +91,7 @@ class _Latest:
                 self.clear()
                 self._source, self._values = entry.source, make()
                 self._unread = self._values.numel()
-            box = entry.piece.view(self._values)
+            box = entry.fragment.view(self._values)
             self._unread -= box.numel()
             if self._unread <= 0:
                 self.clear()
@@ -176,20 +176,20 @@ class Described(Weights):
             return computed(entry, lambda: self._in_turn(entry))
         if entry.source.values is not None:
             return computed(entry, lambda: self.read(entry))
-        view = entry.piece.view(local_of(entry.source.get()).detach())
-        return Shard(entry.name, view, entry.shape, entry.piece.offset, entry.dtype)
+        view = entry.fragment.view(local_of(entry.source.get()).detach())
+        return Shard(entry.name, view, entry.shape, entry.fragment.offset, entry.dtype)
 
     def read(self, entry: ShardEntry) -> torch.Tensor:
         """The values of a box as they are now, in the serving dtype."""
-        if entry.source.turn is not None and 0 not in entry.piece.size:
+        if entry.source.turn is not None and 0 not in entry.fragment.size:
             return self._in_turn(entry).to(entry.dtype)
-        if entry.source.values is not None and 0 not in entry.piece.size:
+        if entry.source.values is not None and 0 not in entry.fragment.size:
             return self._latest.read(entry, entry.source.values).to(entry.dtype)
-        return entry.piece.view(local_of(entry.source.get()).detach()).to(entry.dtype)
+        return entry.fragment.view(local_of(entry.source.get()).detach()).to(entry.dtype)
 
     def _in_turn(self, entry: ShardEntry) -> torch.Tensor:
         assert entry.source.values
-        return entry.piece.view(entry.source.values())
+        return entry.fragment.view(entry.source.values())
 
     def entries(self) -> list[ShardEntry]:
         by_name: dict[str, list[ShardEntry]] = {}
@@ -209,10 +209,10 @@ class Described(Weights):
                 logicals += self._elsewhere(whole, source.steps, {one.name for one in logicals})
             for logical in logicals:
                 dtype = self._dtype(logical.name, tensor.dtype, source.is_parameter)
-                pieces = logical.pieces or _nothing(len(logical.shape))
+                fragments = logical.fragments or _nothing(len(logical.shape))
                 new = [
-                    ShardEntry(logical.name, logical.shape, piece, dtype, source)
-                    for piece in pieces
+                    ShardEntry(logical.name, logical.shape, fragment, dtype, source)
+                    for fragment in fragments
                 ]
                 earlier = by_name.setdefault(logical.name, [])
                 if clash := next((old for old in earlier for e in new if _collide(old, e)), None):
@@ -226,11 +226,11 @@ class Described(Weights):
         return entries
 
     def _elsewhere(self, held: Logical, steps: tuple[Step, ...], here: set[str]) -> list[Logical]:
-        """The other tensors that the whole of a sharded one would give, with no pieces."""
+        """The other tensors that the whole of a sharded one would give, with no fragments."""
         everything = self._laid_out(
             stored(held.name, torch.empty(held.shape, device="meta")), steps
         )
-        return [replace(one, pieces=()) for one in everything if one.name not in here]
+        return [replace(one, fragments=()) for one in everything if one.name not in here]
 
     def _is_left_out(self, source: Stored) -> bool:
         """By its name alone, since it may have no shape."""
@@ -265,16 +265,16 @@ def glob(pattern: str) -> re.Pattern[str]:
 def computed(entry: ShardEntry, compute: Callable[[], torch.Tensor]) -> Shard:
     # A scalar of its own: computed shards that shared memory would be taken for tied ones.
     device = local_of(entry.source.get()).device
-    outline = torch.empty((), dtype=entry.dtype, device=device).expand(entry.piece.size)
-    box = entry.shape, entry.piece.offset
+    outline = torch.empty((), dtype=entry.dtype, device=device).expand(entry.fragment.size)
+    box = entry.shape, entry.fragment.offset
     return Shard(entry.name, outline, *box, entry.dtype, compute, turn=entry.source.turn)
 
 
-def _nothing(dims: int) -> tuple[Piece, ...]:
+def _nothing(dims: int) -> tuple[Fragment, ...]:
     """The empty box that declares a tensor. A scalar has no such box."""
-    return (Piece((0,) * dims, (0,) * dims, (), (None,) * dims),) if dims else ()
+    return (Fragment((0,) * dims, (0,) * dims, (), (None,) * dims),) if dims else ()
 
 
 def _collide(a: ShardEntry, b: ShardEntry) -> bool:
     """Several tensors may share a name only as separate boxes of one logical tensor."""
-    return a.shape != b.shape or a.dtype != b.dtype or a.piece.overlaps(b.piece)
+    return a.shape != b.shape or a.dtype != b.dtype or a.fragment.overlaps(b.fragment)

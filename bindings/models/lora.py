@@ -76,7 +76,7 @@ class Merger:
         """A copy of the local tensor, with the adapters of the last `gather` added."""
         tensor = slot.read(module_at(self._root, slot.path))
         merged: torch.Tensor = local_of(tensor).clone()
-        pieces = stored(slot.name, tensor).pieces
+        fragments = stored(slot.name, tensor).fragments
         for path in self.layers_over(slot):
             layer, adapters = self._layers[path]
             for adapter in adapters:
@@ -84,10 +84,10 @@ class Merger:
                     delta = layer.get_delta_weight(adapter)
                 # PEFT adds a delta at its own precision, except to an embedding.
                 dtype = merged.dtype if _kind(layer) == "Embedding" else delta.dtype
-                for piece in pieces:
-                    spans = zip(piece.offset, piece.size, strict=True)
+                for fragment in fragments:
+                    spans = zip(fragment.offset, fragment.size, strict=True)
                     box = tuple(slice(at, at + length) for at, length in spans)
-                    _add(piece.view(merged), delta[box], dtype)
+                    _add(fragment.view(merged), delta[box], dtype)
                 del delta  # Before the next adapter's is made.
         return merged
 

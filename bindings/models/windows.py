@@ -1,7 +1,7 @@
 """Which parts of a local tensor are which boxes of which logical tensors.
 
 Everything here is arithmetic on shapes and holds no tensor. A stored tensor starts as one
-`Logical`, whose pieces follow from its DTensor placements. Each layout then cuts that into
+`Logical`, whose fragments follow from its DTensor placements. Each layout then cuts that into
 windows, which are other logical tensors. Sharding, fusing and transposing compose because all of
 them map boxes to boxes.
 """
@@ -56,7 +56,7 @@ class Unreadable:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Fragment:
     """A box of a logical tensor, and where it lies in the local tensor."""
 
     offset: Index
@@ -74,7 +74,7 @@ class Piece:
         along = [1 if axis is None else strides[axis] for axis in self.axes]
         return local.as_strided(self.size, along, int(local.storage_offset()) + start)
 
-    def overlaps(self, other: Piece) -> bool:
+    def overlaps(self, other: Fragment) -> bool:
         spans = zip(self.offset, self.size, other.offset, other.size, strict=True)
         return all(max(a, b) < min(a + m, b + n) for a, m, b, n in spans)
 
@@ -93,45 +93,47 @@ class Window:
     offset: Index
     axes: Axes
 
-    def through(self, piece: Piece) -> Piece | None:
-        """The part of `piece` that is inside the window, as a piece of the new tensor."""
-        low = [max(a, b) for a, b in zip(piece.offset, self.start, strict=True)]
-        spans = zip(low, piece.offset, piece.size, self.start, self.size, strict=True)
+    def through(self, fragment: Fragment) -> Fragment | None:
+        """The part of `fragment` that is inside the window, as a fragment of the new tensor."""
+        low = [max(a, b) for a, b in zip(fragment.offset, self.start, strict=True)]
+        spans = zip(low, fragment.offset, fragment.size, self.start, self.size, strict=True)
         size = [min(a + m, b + n) - at for at, a, m, b, n in spans]
         if any(length <= 0 for length in size):
             return None
-        origin = list(piece.origin)
-        for dim, axis in enumerate(piece.axes):
+        origin = list(fragment.origin)
+        for dim, axis in enumerate(fragment.axes):
             if axis is not None:
-                origin[axis] += low[dim] - piece.offset[dim]
-        return Piece(
+                origin[axis] += low[dim] - fragment.offset[dim]
+        return Fragment(
             offset=tuple(
                 at if dim is None else at + low[dim] - self.start[dim]
                 for at, dim in zip(self.offset, self.axes, strict=True)
             ),
             size=tuple(1 if dim is None else size[dim] for dim in self.axes),
             origin=tuple(origin),
-            axes=tuple(None if dim is None else piece.axes[dim] for dim in self.axes),
-            flat=piece.flat,
+            axes=tuple(None if dim is None else fragment.axes[dim] for dim in self.axes),
+            flat=fragment.flat,
         )
 
 
 @dataclass(frozen=True, slots=True)
 class Logical:
-    """A named tensor, and the non-empty pieces of it that one local tensor holds."""
+    """A named tensor, and the non-empty fragments of it that one local tensor holds."""
 
     name: str
     shape: Index
-    pieces: tuple[Piece, ...]
+    fragments: tuple[Fragment, ...]
 
     def cut(self, windows: Iterable[Window]) -> list[Logical]:
-        found: dict[tuple[str, Index], list[Piece]] = {}
+        found: dict[tuple[str, Index], list[Fragment]] = {}
         for window in windows:
-            pieces = [new for piece in self.pieces if (new := window.through(piece))]
+            fragments = [new for fragment in self.fragments if (new := window.through(fragment))]
             # Experts that live elsewhere go unmentioned, or every rank would list them all.
-            if pieces or len(window.shape) >= len(self.shape):
-                found.setdefault((window.name, window.shape), []).extend(pieces)
-        return [Logical(name, shape, tuple(pieces)) for (name, shape), pieces in found.items()]
+            if fragments or len(window.shape) >= len(self.shape):
+                found.setdefault((window.name, window.shape), []).extend(fragments)
+        return [
+            Logical(name, shape, tuple(fragments)) for (name, shape), fragments in found.items()
+        ]
 
 
 class Layout(ABC):
@@ -206,10 +208,10 @@ def stored(name: str, tensor: Any) -> Logical:
     if isinstance(tensor, FlatShard):
         flat = tuple(math.prod(shape[dim + 1 :]) for dim in axes), tensor.first
         boxes = _range_boxes(shape, tensor.first, tensor.stop)
-        return Logical(name, shape, tuple(Piece(at, size, at, axes, flat) for at, size in boxes))
+        return Logical(name, shape, tuple(Fragment(at, size, at, axes, flat) for at, size in boxes))
     if not hasattr(tensor, "placements"):
         zeros = (0,) * len(shape)
-        return Logical(name, shape, () if 0 in shape else (Piece(zeros, shape, zeros, axes),))
+        return Logical(name, shape, () if 0 in shape else (Fragment(zeros, shape, zeros, axes),))
 
     runs = _runs(tensor)
     if runs is None or not all(runs):
@@ -221,8 +223,8 @@ def stored(name: str, tensor: Any) -> Logical:
     placed = [
         zip(dim, itertools.accumulate(map(len, dim), initial=0), strict=False) for dim in runs
     ]
-    pieces = tuple(
-        Piece(
+    fragments = tuple(
+        Fragment(
             offset=tuple(run.start for run, _ in box),
             size=tuple(len(run) for run, _ in box),
             origin=tuple(at for _, at in box),
@@ -230,7 +232,7 @@ def stored(name: str, tensor: Any) -> Logical:
         )
         for box in itertools.product(*placed)
     )
-    return Logical(name, shape, pieces)
+    return Logical(name, shape, fragments)
 
 
 def _range_boxes(shape: Index, start: int, stop: int) -> Iterator[tuple[Index, Index]]:

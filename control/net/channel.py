@@ -44,16 +44,16 @@ class Channel:
         self.local_host: str = sock.getsockname()[0]
         self.may_publish = False  # the peer's right
         self._inbox = _Inbox()
-        self.stream = FramedSocket(sock, self._inbox)
+        self.framed = FramedSocket(sock, self._inbox)
 
     @property
     def closed(self) -> bool:
-        return self.stream.cause is not None
+        return self.framed.cause is not None
 
     @property
     def bytes_sent(self) -> int:
         """Bytes handed to the kernel, framing and heartbeats included."""
-        return self.stream.bytes_sent
+        return self.framed.bytes_sent
 
     def send(self, message: object) -> None:
         """Never blocks or raises. A failure closes the channel, and `receive` tells of it."""
@@ -63,31 +63,31 @@ class Channel:
             data = wire.encode(message)
         except Exception as error:
             logger.error("closing the connection to %s: %s", self.peer, error)
-            self.stream.close(FormatError(str(error)))
+            self.framed.close(FormatError(str(error)))
             return
-        if self.stream.queued_bytes + len(data) > MAX_QUEUED_BYTES:
-            self.stream.abort(TransportError(f"it left over {MAX_QUEUED_BYTES} bytes unread"))
+        if self.framed.queued_bytes + len(data) > MAX_QUEUED_BYTES:
+            self.framed.abort(TransportError(f"it left over {MAX_QUEUED_BYTES} bytes unread"))
         else:
-            self.stream.write(memoryview(data))
+            self.framed.write(memoryview(data))
 
     async def receive(self) -> object:
         """The next message. Cancelling loses none, and those that arrived outlive the channel."""
         inbox = self._inbox
         while not inbox.frames:
-            if (cause := self.stream.cause) is not None:
+            if (cause := self.framed.cause) is not None:
                 raise TransportError(f"lost {self.peer}: {cause}") from cause
             inbox.changed.clear()
             await inbox.changed.wait()
         frame = inbox.frames.popleft()
         inbox.size -= len(frame)
-        self.stream.resume()
+        self.framed.resume()
         try:
             return wire.decode(frame)
         except FormatError as error:
             inbox.frames.clear()
             if not inbox.admitted:
                 self.send(handshake.Refused(str(error)))  # which also shows our version
-            self.stream.close(error)
+            self.framed.close(error)
             raise TransportError(f"lost {self.peer}: {error}") from error
 
     async def receive_within(self, timeout_s: float) -> object:
@@ -100,22 +100,22 @@ class Channel:
 
     def close(self) -> None:
         """What was sent is still flushed, for a bounded time."""
-        self.stream.close(TransportError("this side closed the connection"))
+        self.framed.close(TransportError("this side closed the connection"))
 
     async def wait_closed(self) -> None:
         """After `close`: wait for the flush, before stopping the loop. Cancelling cuts it short."""
         try:
-            await self.stream.released.wait()
+            await self.framed.released.wait()
         finally:
             self._abort()
 
     def _abort(self) -> None:
-        self.stream.abort(TransportError("this side closed the connection"))
+        self.framed.abort(TransportError("this side closed the connection"))
 
     def _admit(self, peer: handshake.Peer, silence_s: float) -> None:
         self.may_publish = peer.may_publish
         self._inbox.admitted = True
-        self.stream.start_heartbeats(silence_s, peer.silence_s)
+        self.framed.start_heartbeats(silence_s, peer.silence_s)
 
 
 class _Inbox:

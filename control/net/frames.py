@@ -2,10 +2,10 @@
 
 A frame is a 64-bit little-endian length and that many bytes. An empty frame is a heartbeat.
 
-The stream drives its socket from the loop's readiness callbacks, not through an asyncio transport.
+The socket is driven from the loop's readiness callbacks, not through an asyncio transport.
 Those copy what they cannot send at once, or hold on to it after an abort, depending on the loop.
 Here the kernel touches a caller's memory only inside a system call made on the loop's thread, so
-nothing is copied, and a buffer is free the moment the stream forgets it.
+nothing is copied, and a buffer is free the moment that it leaves the queue.
 
 Silence is counted in ticks of our own timer, never read off the clock. However long this process
 stalls, that is one tick, and the socket is read before the next.
@@ -39,15 +39,15 @@ _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Sink(Protocol):
-    """Where a stream puts the frames that arrive."""
+    """Where a `FramedSocket` puts the frames that arrive."""
 
     def space(self, length: int, offset: int) -> memoryview | None:
-        """Room for the frame's next bytes. None pauses until `resume`; an Error ends the stream."""
+        """Room for the frame's next bytes. None pauses until `resume`; an Error ends the socket."""
 
     def filled(self, count: int, complete: bool) -> None: ...
 
     def ended(self, cause: Error) -> None:
-        """Called once. The stream has let go of every buffer but those that it is flushing."""
+        """Called once. The socket has let go of every buffer but those that it is flushing."""
 
 
 class FramedSocket:

@@ -74,7 +74,7 @@ class PeerServer:
         async with contextlib.AsyncExitStack() as stack:
             options = 1, BUCKET_BYTES, self._port.network.require
             lanes = await accept_lanes(channel, transports[name], stack, *options)
-            parts = Tuner(channel.stream.round_trip_s), Pacer(), Precedence()
+            parts = Tuner(channel.framed.round_trip_s), Pacer(), Precedence()
             await self._converse(
                 channel, source, Sender(channel, lanes, *parts, request, BUCKET_BYTES)
             )
@@ -103,7 +103,7 @@ class PeerServer:
         try:
             with sender.pulling(Pool(depth=DEPTH), "auto"):
                 async with asyncio.timeout(silence_s) as deadline, Together() as sends:
-                    for asked in _pieces(source, pull):
+                    for asked in _bucketfuls(source, pull):
                         if not await self._give(source, sender, pull.version, asked, sends):
                             return Ending.PENDING
                         deadline.reschedule(loop.time() + silence_s)
@@ -151,8 +151,8 @@ class PeerServer:
         return asked[np.flatnonzero(~np.isin(asked.segments, sent))]
 
 
-def _pieces(source: SharingSource, pull: Pull) -> list[_Asked]:
-    pieces = []
+def _bucketfuls(source: SharingSource, pull: Pull) -> list[_Asked]:
+    bucketfuls = []
     for want in pull.wants:
         segments = checked_segments(want, [track.region for track in source.tracks])
         if len(want.results) != len(want.digests):
@@ -160,8 +160,10 @@ def _pieces(source: SharingSource, pull: Pull) -> list[_Asked]:
         track, bases = source.tracks[want.stream], np.frombuffer(want.digests, "<u8")
         results = np.frombuffer(want.results, "<u8")
         asked = _Asked(track, segments, bases if pull.sparse else None, results)
-        pieces += [asked[r] for r in slices(len(segments), segments_within(track, BUCKET_BYTES))]
-    return pieces
+        bucketfuls += [
+            asked[r] for r in slices(len(segments), segments_within(track, BUCKET_BYTES))
+        ]
+    return bucketfuls
 
 
 def _pack(gate: Gate, asked: _Asked, form: Form, out: torch.Tensor) -> tuple[Ints, Table] | None:

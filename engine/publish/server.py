@@ -113,7 +113,7 @@ class LinkServer:
         except FormatError as error:
             channel.send(Refused(f"its layout cannot be served: {error}", final=True))
             return
-        tuner = self.tuners[request.name] = Tuner(channel.stream.round_trip_s)
+        tuner = self.tuners[request.name] = Tuner(channel.framed.round_trip_s)
         async with contextlib.AsyncExitStack() as stack:
             options = tuner.streams(pool, name), self.bucket_bytes, self.require
             lanes = await accept_lanes(channel, self.transports[name], stack, *options)

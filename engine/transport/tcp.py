@@ -33,7 +33,7 @@ class TcpTransport(TicketedTransport):
         if sending:
             await expect(channel, Ready)
         if channel.closed:
-            raise TransportError(f"lost {channel.peer}: {channel.stream.cause}")
+            raise TransportError(f"lost {channel.peer}: {channel.framed.cause}")
         lane = _TcpLane(channel, sending=sending)
         if not sending:
             channel.send(Ready())
@@ -46,9 +46,9 @@ class _TcpLane:
     copied_bytes = 0
 
     def __init__(self, channel: Channel, *, sending: bool) -> None:
-        self.route = Route("tcp", "tls" if channel.stream.encrypted else "")
+        self.route = Route("tcp", "tls" if channel.framed.encrypted else "")
         self._peer = channel.peer
-        self._stream = channel.stream
+        self._stream = channel.framed
         self._stream.sink = self
         self._sending = sending
         # Each future says whether its buffer got through.

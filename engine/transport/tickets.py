@@ -139,7 +139,7 @@ class TicketedTransport(abc.ABC):
             if not arrival.done():
                 tell_if_unused(lane.route, self._side.rdma, attach.rdma, channel.peer)
                 arrival.set_result(lane)
-                await channel.stream.released.wait()
+                await channel.framed.released.wait()
         finally:
             await lane.close()
 

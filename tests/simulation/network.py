@@ -98,7 +98,7 @@ class Listener:
 
 class Channel:
     may_publish = True
-    stream = SimpleNamespace(round_trip_s=0.001)
+    framed = SimpleNamespace(round_trip_s=0.001)
 
     def __init__(self, network, process, peer):
         self.peer, self.closed = peer.name, False

@@ -106,8 +106,8 @@ def _shapes(model):
         tensors = follow(stored(source.name, source.get()), source.steps)
         for tensor in tensors:
             assert shapes.setdefault(tensor.name, tensor.shape) == tensor.shape, tensor.name
-            filled[tensor.name] += sum(math.prod(piece.size) for piece in tensor.pieces)
-        used = sum(math.prod(piece.size) for tensor in tensors for piece in tensor.pieces)
+            filled[tensor.name] += sum(math.prod(fragment.size) for fragment in tensor.fragments)
+        used = sum(math.prod(fragment.size) for tensor in tensors for fragment in tensor.fragments)
         assert used == source.get().numel(), source.name
     assert [name for name, shape in shapes.items() if filled[name] != math.prod(shape)] == []
     return shapes

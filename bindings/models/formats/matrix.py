@@ -47,7 +47,7 @@ class Matrix:
 
         parts = []
         for entry in entries:
-            sides = zip(turned(entry.piece.offset), turned(entry.piece.size), strict=True)
+            sides = zip(turned(entry.fragment.offset), turned(entry.fragment.size), strict=True)
             parts.append(MatrixBox(entry, tuple(range(at, at + size) for at, size in sides)))
         first = entries[0]
         shape = turned(first.shape)

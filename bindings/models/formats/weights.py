@@ -19,7 +19,7 @@ from sparsesync.bindings.models.formats.format import Format
 from sparsesync.bindings.models.formats.matrix import Matrix, MatrixBox, Ranges, starts_in, within
 from sparsesync.bindings.models.formats.strips import maximize
 from sparsesync.bindings.models.formats.survey import Cuts, Shared, Survey, survey
-from sparsesync.bindings.models.windows import Index, Piece
+from sparsesync.bindings.models.windows import Fragment, Index
 from sparsesync.control.errors import UsageError, listing
 from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.memory.weights import Shard, Weights
@@ -259,8 +259,8 @@ def _shard(
     make: Callable[[], torch.Tensor],
 ) -> Shard:
     offset, size = tuple(along.start for along in box), tuple(map(len, box))
-    piece = Piece(offset, size, offset, tuple(range(len(box))))
-    entry = replace(part.entry, name=name, shape=shape, piece=piece, dtype=sample.dtype)
+    fragment = Fragment(offset, size, offset, tuple(range(len(box))))
+    entry = replace(part.entry, name=name, shape=shape, fragment=fragment, dtype=sample.dtype)
     if 0 in size:
         return computed(entry, lambda: sample.new_empty(size))
     return computed(entry, lambda: make().reshape(size))

@@ -43,9 +43,9 @@ def test_the_boxes_of_a_flat_range_hold_exactly_that_range(shape, first, count):
     local = torch.arange(first - 3, first + count)[3:]
     whole = torch.arange(math.prod(shape)).view(shape)
     found = []
-    for piece in stored("w", FlatShard(local, tuple(shape), first, None, CPU)).pieces:
-        box = tuple(slice(at, at + n) for at, n in zip(piece.offset, piece.size, strict=True))
-        assert torch.equal(piece.view(local), whole[box])
+    for fragment in stored("w", FlatShard(local, tuple(shape), first, None, CPU)).fragments:
+        box = tuple(slice(at, at + n) for at, n in zip(fragment.offset, fragment.size, strict=True))
+        assert torch.equal(fragment.view(local), whole[box])
         found += whole[box].flatten().tolist()
     assert found == local[local < whole.numel()].tolist()
 

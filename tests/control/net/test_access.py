@@ -195,7 +195,7 @@ async def test_messages_over_tls(tls):
             far.send(note)
         far.close()
         assert [await near.receive() for _ in notes] == notes
-        assert near.stream.encrypted
+        assert near.framed.encrypted
 
 
 @on_both_loops

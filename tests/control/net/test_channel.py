@@ -122,7 +122,7 @@ async def test_a_peer_that_does_not_read_cannot_grow_our_memory(monkeypatch):
     async with pair() as (far, near):
         for _ in range(1000):
             far.send(Note(0, bytes(100_000)))
-            assert far.stream.queued_bytes <= (1 << 20) + 1024
+            assert far.framed.queued_bytes <= (1 << 20) + 1024
             await asyncio.sleep(0)
         with pytest.raises(TransportError, match="unread"):
             await far.receive()
@@ -331,7 +331,7 @@ async def test_our_own_back_pressure_is_not_silence():
         for number in range(3000):
             far.send(Note(number, bytes(4000)))
         await asyncio.sleep(2.5 * SILENCE_S)
-        assert far.stream.queued_bytes
+        assert far.framed.queued_bytes
         assert [(await near.receive()).number for _ in range(3000)] == list(range(3000))
 
 
