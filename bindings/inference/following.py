@@ -16,7 +16,7 @@ from sparsesync.bindings.inference.driver import EngineDriver, Pace, RefusedErro
 from sparsesync.bindings.inference.requests import ANY, Action, Request, common, label
 from sparsesync.bindings.inference.server import Server
 from sparsesync.control.errors import Error, printable
-from sparsesync.control.net.sockets import join_address, parse_address
+from sparsesync.control.net.sockets import at_allowed_port, confine, join_address, parse_address
 from sparsesync.control.tasks import Deadline
 from sparsesync.engine.store import RELAY
 
@@ -43,7 +43,7 @@ class ServerFollower:
         self, server: Server, settings: Request, timeout_s: float, say: Callable[[str], None]
     ) -> None:
         self._doorbell = socket.socket(type=socket.SOCK_DGRAM)
-        self._doorbell.bind(("127.0.0.1", 0))
+        at_allowed_port(("127.0.0.1", 0), self._doorbell.bind)
         port = self._doorbell.getsockname()[1] if server.is_local else 0
         self._settings = dataclasses.replace(settings, doorbell=port)
         self._driver = EngineDriver(server, self._settings)
@@ -144,6 +144,7 @@ class ServerFollower:
 def readiness_check(address: str, state: Callable[[], dict[str, Any]]) -> Iterator[str]:
     """Answers any GET with the state: 200 if it is ready, or else 503. Gives its address."""
     host, port = parse_address(address)
+    family, where = confine(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, port))
 
     class Handler(BaseHTTPRequestHandler):
         timeout = SILENCE_S
@@ -161,11 +162,11 @@ def readiness_check(address: str, state: Callable[[], dict[str, Any]]) -> Iterat
             pass
 
     class Listener(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address_family = family
 
-    with Listener((host, port), Handler) as listener:
+    with at_allowed_port(where, lambda place: Listener(place, Handler)) as listener:
         threading.Thread(target=listener.serve_forever, args=(0.1,), daemon=True).start()
         try:
-            yield join_address(host, listener.server_port)
+            yield join_address(where[0], listener.server_port)
         finally:
             listener.shutdown()

@@ -23,7 +23,8 @@ from sparsesync.bindings.api.blocking import Publisher, Subscriber
 from sparsesync.bindings.verl.share import KEEP, HostCopies
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.control.net.access import TOKEN_VARIABLE, read_only_token
-from sparsesync.control.net.sockets import join_address
+from sparsesync.control.net.host import chosen_interface
+from sparsesync.control.net.sockets import at_allowed_port, confine, join_address
 from sparsesync.control.tasks import Deadline
 from sparsesync.engine import settings
 
@@ -179,12 +180,15 @@ class Engine(CheckpointEngine):  # type: ignore[misc]
 
     def _reserve(self) -> str:
         """Workers need the address before a publisher can exist, for that takes the tensors."""
-        host = self._host or ray.util.get_node_ip_address().strip("[]")  # type: ignore[no-untyped-call]
-        reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        host = self._host or ("0.0.0.0" if chosen_interface() else None)
+        host = host or ray.util.get_node_ip_address().strip("[]")  # type: ignore[no-untyped-call]
+        family, (host, _) = confine(socket.AF_INET6 if ":" in host else socket.AF_INET, (host, 0))
+        reserved = socket.socket(family)
         try:
             # Lets a restarted actor have its fixed port back at once.
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(self._port))
-            reserved.bind((host, self._port))
+            # It is free for a moment before the publisher listens, and others take the lowest.
+            at_allowed_port((host, self._port), reserved.bind, highest=True)
         except OSError as error:
             reserved.close()
             wanted = printable(join_address(host, self._port))

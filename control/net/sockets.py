@@ -7,7 +7,8 @@ import errno
 import os
 import socket
 import ssl
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from sparsesync.control.errors import TransportError, UsageError, printable
 from sparsesync.control.net.host import (
@@ -19,6 +20,8 @@ from sparsesync.control.net.host import (
 
 BACKLOG = 4096
 WILDCARDS = ("0.0.0.0", "::")
+
+T = TypeVar("T")
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -76,13 +79,18 @@ def confine(family: socket.AddressFamily, where: Any) -> tuple[socket.AddressFam
 
 
 def bind(family: socket.AddressFamily, where: Any) -> socket.socket:
-    """A listening socket. Port 0 stands for any that the cluster's rules allow."""
+    """A listening socket."""
+    return at_allowed_port(where, lambda place: _bind(family, place))
+
+
+def at_allowed_port(where: Any, take: Callable[[Any], T], *, highest: bool = False) -> T:
+    """Call `take` to bind `where`, in which port 0 is any that the cluster's rules allow."""
     ports = None if where[1] else allowed_ports()
     if ports is None:
-        return _bind(family, where)
-    for port in ports:
+        return take(where)
+    for port in reversed(ports) if highest else ports:
         try:
-            return _bind(family, (where[0], port, *where[2:]))
+            return take((where[0], port, *where[2:]))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise

@@ -189,6 +189,13 @@ def test_bad_options_are_named(new, options, cause):
         new(**options)
 
 
+def test_the_address_keeps_to_the_clusters_rules(new, monkeypatch):
+    monkeypatch.setenv("SPARSESYNC_PORTS", "27400-27499")
+    monkeypatch.setenv("SPARSESYNC_INTERFACE", "lo")
+    addresses = [new(is_master=True, host=None).prepare().address for _ in range(2)]
+    assert addresses == ["127.0.0.1:27499", "127.0.0.1:27498"]
+
+
 async def test_calls_out_of_order_are_refused(new):
     with pytest.raises(sparsesync.UsageError, match="init_process_group must come before"):
         await new(is_master=True).send_weights(served(0).items())

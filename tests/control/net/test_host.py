@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from sparsesync.bindings.inference.following import readiness_check
 from sparsesync.control.errors import TransportError, UsageError
 from sparsesync.control.net import host, sockets
 from sparsesync.control.net.channel import listen
@@ -38,6 +39,16 @@ async def test_a_range_that_is_full_is_named(monkeypatch):
         monkeypatch.setenv("SPARSESYNC_PORTS", f" {port} ")
         with pytest.raises(TransportError, match=f"every port in SPARSESYNC_PORTS={port}-{port}"):
             await listen("127.0.0.1:0", ACCESS, None, silence_s=60)
+
+
+def test_the_readiness_check_keeps_to_the_rules_too(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        first = taken.getsockname()[1]
+        monkeypatch.setenv("SPARSESYNC_PORTS", f"{first}-{min(first + 50, 65535)}")
+        monkeypatch.setenv("SPARSESYNC_INTERFACE", "lo")
+        with readiness_check("0.0.0.0:0", dict) as address:
+            bound, port = sockets.parse_address(address)
+    assert bound == "127.0.0.1" and first < port <= first + 50
 
 
 @pytest.mark.parametrize("text", ["7500-7400", "0-10", "7400-70000", "7400,7401", "many"])
