@@ -23,7 +23,6 @@ MAX_CARD_BYTES = 4096
 
 
 @message(16)
-@dataclass(frozen=True)
 class Offer:
     run: str
     #: 0 until a coordinator has admitted the run. Of two runs, the higher epoch is the newer.
@@ -39,7 +38,6 @@ class Offer:
 
 
 @message(17)
-@dataclass(frozen=True)
 class Progress:
     begun: int = NONE
     captured: int = NONE
@@ -54,7 +52,6 @@ class Progress:
 
 
 @message(18)
-@dataclass(frozen=True)
 class Join:
     name: str
     #: Tells a subscriber that reconnects from another one with the same name.
@@ -67,7 +64,6 @@ class Join:
 
 
 @message(19)
-@dataclass(frozen=True)
 class Status:
     run: str = ""
     #: Its tensors match the run's, and its links have been opened.
@@ -91,7 +87,6 @@ class Status:
 
 
 @message(20)
-@dataclass(frozen=True)
 class Vote:
     number: int
     subject: str
@@ -101,7 +96,6 @@ class Vote:
 
 
 @message(21)
-@dataclass(frozen=True)
 class Leave:
     pass
 
@@ -110,13 +104,11 @@ class Leave:
 
 
 @message(22)
-@dataclass(frozen=True)
 class Admitted:
     epoch: int
 
 
 @message(23)
-@dataclass(frozen=True)
 class Refused:
     reason: str
     #: Trying again will not help.
@@ -124,7 +116,6 @@ class Refused:
 
 
 @message(24)
-@dataclass(frozen=True)
 class Run:
     run: str
     epoch: int
@@ -133,7 +124,6 @@ class Run:
 
 
 @message(25)
-@dataclass(frozen=True)
 class Announce:
     run: str = ""
     #: The newest version that can be pulled, perhaps while it is still being captured.
@@ -147,7 +137,6 @@ class Announce:
 
 
 @message(26)
-@dataclass(frozen=True)
 class Standing:
     """One subscriber as its publisher sees it: a group's ranks, taken together."""
 
@@ -161,7 +150,6 @@ class Standing:
 
 
 @message(27)
-@dataclass(frozen=True)
 class Outcome:
     number: int
     yes: bool
@@ -176,7 +164,6 @@ class Outcome:
 
 
 @message(32)
-@dataclass(frozen=True)
 class Open:
     run: str
     name: str
@@ -198,7 +185,6 @@ class Open:
 
 
 @message(33)
-@dataclass(frozen=True)
 class Opened:
     transport: str
     port: int
@@ -225,7 +211,6 @@ class Want:
 
 
 @message(34)
-@dataclass(frozen=True)
 class Pull:
     version: int
     wants: tuple[Want, ...]
@@ -236,7 +221,6 @@ class Pull:
 
 
 @message(35)
-@dataclass(frozen=True)
 class Manifest:
     """Describes the next bucket on the lane."""
 
@@ -253,7 +237,6 @@ class Manifest:
 
 
 @message(36)
-@dataclass(frozen=True)
 class Credit:
     """One more bucket has arrived."""
 
@@ -274,7 +257,6 @@ class Ending(Enum):
 
 
 @message(37)
-@dataclass(frozen=True)
 class Done:
     ending: Ending
     #: Bytes that the sender's transport had to copy.
@@ -299,7 +281,6 @@ class Card:
 
 
 @message(38)
-@dataclass(frozen=True)
 class Seek:
     card: Card
     #: The version to which it needs a delta, or NONE for a full copy.
@@ -307,14 +288,12 @@ class Seek:
 
 
 @message(39)
-@dataclass(frozen=True)
 class Referral:
     #: The best first.
     cards: tuple[Card, ...]
 
 
 @message(40)
-@dataclass(frozen=True)
 class Holding:
     """It has all of some version, and can give a full copy."""
 

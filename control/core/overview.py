@@ -9,7 +9,6 @@ from sparsesync.control.core.wire import message
 
 
 @message(48)
-@dataclass(frozen=True)
 class Inquire:
     pass
 
@@ -31,7 +30,6 @@ class Attendee:
 
 
 @message(49)
-@dataclass(frozen=True)
 class Overview:
     announce: Announce
     publisher: Attendance

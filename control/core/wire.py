@@ -35,16 +35,15 @@ _classes: dict[int, type] = {}
 _codes: dict[type, int] = {}
 
 
+@typing.dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def message(code: int) -> Callable[[type[T]], type[T]]:
-    """Register a frozen dataclass. The handshake and transports have 1 to 15, and 96 up."""
+    """A frozen dataclass with a code. The handshake and transports have 1 to 15, and 96 up."""
 
     def register(cls: type[T]) -> type[T]:
-        if not _is_record(cls):
-            raise TypeError(f"{cls.__name__} is not a frozen dataclass")
         if not 0 < code < 256 or code in _classes:
             raise ValueError(f"message code {code} is taken, or is not from 1 to 255")
         _classes[code], _codes[cls] = cls, code
-        return cls
+        return dataclasses.dataclass(frozen=True)(cls)
 
     return register
 

@@ -43,32 +43,27 @@ class _Opening:
 
 
 @message(1)
-@dataclass(frozen=True)
 class Hello(_Opening):
     pass
 
 
 @message(2)
-@dataclass(frozen=True)
 class Challenge(_Opening):
     pass
 
 
 @message(3)
-@dataclass(frozen=True)
 class Proof:
     stamp: bytes
     signature: bytes | None  # from a holder of the publisher's token
 
 
 @message(4)
-@dataclass(frozen=True)
 class Welcome:
     signature: bytes | None
 
 
 @message(5)
-@dataclass(frozen=True)
 class Refused:
     reason: str
 

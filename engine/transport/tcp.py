@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass
 
 import torch
 
@@ -21,7 +20,6 @@ from sparsesync.engine.transport.tickets import TicketedTransport, expect
 
 
 @message(11)
-@dataclass(frozen=True)
 class Ready:
     """The receiver has stopped reading frames as messages, so buffers may follow."""
 

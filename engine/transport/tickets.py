@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 
 @message(8)
-@dataclass(frozen=True)
 class Attach:
     ticket: bytes = field(repr=False)
     transport: str = "tcp"
@@ -42,19 +41,16 @@ class Attach:
 
 
 @message(9)
-@dataclass(frozen=True)
 class Admitted:
     rdma: RdmaStatus = field(default_factory=RdmaStatus)
 
 
 @message(10)
-@dataclass(frozen=True)
 class Denied:
     pass
 
 
 @message(6)
-@dataclass(frozen=True)
 class Failed:
     """This end gives the lane up."""
 

@@ -40,7 +40,6 @@ MOST_BUCKETS = 1 << 14
 
 
 @message(96)
-@dataclass(frozen=True)
 class TrialRequest:
     transports: tuple[str, ...]
     #: 0 leaves it to the sender.
@@ -48,13 +47,11 @@ class TrialRequest:
 
 
 @message(97)
-@dataclass(frozen=True)
 class TrialRound:
     buckets: int
 
 
 @message(98)
-@dataclass(frozen=True)
 class TrialEnd:
     """What one end knows. Only the receiver measures the rate, and compares the bytes."""
 

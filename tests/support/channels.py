@@ -6,7 +6,6 @@ import datetime
 import functools
 import ipaddress
 import struct
-from dataclasses import dataclass
 
 import pytest
 import uvloop
@@ -23,7 +22,6 @@ PATIENT_S = 60.0
 
 
 @wire.message(255)
-@dataclass(frozen=True)
 class Note:
     number: int = 0
     body: bytes = b""

@@ -45,7 +45,6 @@ _abandoned: list[object] = []  # Of transfers that never ended: their memory mus
 
 
 @message(14)
-@dataclass(frozen=True)
 class Lent:
     key: Key
     address: int
@@ -55,20 +54,17 @@ class Lent:
 
 
 @message(99)
-@dataclass(frozen=True)
 class Recognized:
     pass
 
 
 @message(15)
-@dataclass(frozen=True)
 class Moved:
     #: How UCX carried the probe, which is the first buffer of a lane.
     description: str = ""
 
 
 @message(7)
-@dataclass(frozen=True)
 class Intact:
     pass
 

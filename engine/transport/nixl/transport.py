@@ -11,7 +11,6 @@ receiver reads.
 from __future__ import annotations
 
 import socket
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -30,14 +29,12 @@ _UNREVOKABLE = ("cma/", "knem/", "xpmem/", "cuda_ipc/")
 
 
 @message(100)
-@dataclass(frozen=True)
 class Whereabouts:
     #: Empty unless UCX could copy straight between this process and another on its host.
     host: str
 
 
 @message(101)
-@dataclass(frozen=True)
 class Direction:
     sender_writes: bool
 

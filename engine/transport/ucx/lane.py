@@ -11,7 +11,6 @@ that closes first says how many messages it sent, and the receiver hangs up once
 from __future__ import annotations
 
 import asyncio
-from dataclasses import dataclass
 
 import torch
 
@@ -28,7 +27,6 @@ LINGER_SECONDS = 1.0
 
 
 @message(13)
-@dataclass(frozen=True)
 class Sent:
     """The sender has finished, after this many messages."""
 

@@ -18,7 +18,7 @@ import hashlib
 import secrets
 import weakref
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import torch
 
@@ -37,7 +37,6 @@ MOST_SKIPPED = 1024
 
 
 @message(12)
-@dataclass(frozen=True)
 class Greeting:
     address: bytes = field(repr=False)
     link: int

@@ -29,7 +29,6 @@ class Box:
 
 
 @wire.message(254)
-@dataclass(frozen=True)
 class Sample:
     count: int
     ratio: float
@@ -179,8 +178,8 @@ def test_classes_that_cannot_travel():
     class Mutable:
         value: int
 
-    with pytest.raises(TypeError, match="frozen"):
-        wire.message(253)(Mutable)
+    with pytest.raises(TypeError, match="cannot travel"):
+        wire.pack(Mutable(1))
     with pytest.raises(ValueError, match="taken"):
         wire.message(254)(Box)
     with pytest.raises(TypeError, match="nested"):
