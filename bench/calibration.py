@@ -1,149 +1,261 @@
 """Measures what an update costs on one device, with no link: the figures behind the cost model.
 
-Syncs of a tiny model show what each update, call and link costs in Python and in waits for the
-device. Syncs of the workload, with and without changes, show what remains for each byte of weights
-and for each change. Both ends run in this process, and are told apart by their threads.
+Both ends run in this process, and only one thing happens at a time, so no time includes a wait for
+a core or for the other end. Each cost comes from the smallest experiment that shows it.
+
+    for each byte and each change    a sixteenth of the workload's step, and then the rest
+    for an engine's ranks            packing for a whole engine, for a half and for an eighth
+    for each update, call and link   syncs of tiny models, with more streams or more engines
+    for each byte through a socket   a bare loopback connection
+
+Python is slower beside real kernels, which sweep it out of the caches. So the tiny models give only
+the proportions of its costs, and the time between the workload's kernels gives their scale.
 """
 
 from __future__ import annotations
 
+import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import astuple
 from statistics import median
+from typing import Any
 
 import torch
 
 import sparsesync
-from sparsesync.bench.cost_model import FORMS, MEASURES, Costs, DeviceCosts, Overheads
+from sparsesync.bench import shards
+from sparsesync.bench.cost_model import FORMS, STAGES, DeviceCosts, Overheads
 from sparsesync.bench.trials import Steps
 from sparsesync.bench.world import TIMEOUT_S
-from sparsesync.control.report import Report
 from sparsesync.engine import trace
+
+#: What one sync took, by name: see `_InTurns.sync`.
+Usage = dict[str, float]
+#: By form: a small part of a step, and the rest of it.
+RoundUsage = dict[str, tuple[Usage, Usage]]
 
 #: The tiny model's streams, or its subscribers, when their cost is the question.
 MANY = 9
 TINY_ELEMENTS = 4096
+#: The small part of a step is its changes to one element in so many.
+THINNING = 16
+#: Each of the workload's subscribers is the first rank of an engine of so many.
+CUTS = 1, 2, 8
+SOCKET_BYTES, SOCKET_SENDS = 1 << 20, 32
+#: A long run reuses the memory of the steps that it drops. With none kept, so does a short one.
+STEADY_PUBLISHER: dict[str, Any] = {"transport": "tcp", "history_size": 0}
+STEADY_SUBSCRIBER: dict[str, Any] = {"transport": "tcp", "trail_size": 0}
 
 
-def _cpu_seconds(threads: set[threading.Thread]) -> float:
-    alive = (thread.ident for thread in threads if thread.is_alive() and thread.ident)
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in alive)
+class _InTurns(ExitStack):
+    """A publisher, and subscribers that take each of its updates one after another."""
+
+    def __init__(self, weights: Mapping[str, Any], engines: Sequence[Mapping[str, Any]]) -> None:
+        super().__init__()
+        others = set(threading.enumerate())
+        with ExitStack() as stack:
+            self._publisher = stack.enter_context(sparsesync.Publisher(weights, **STEADY_PUBLISHER))
+
+            def subscriber(held: Mapping[str, Any]) -> sparsesync.Subscriber:
+                return sparsesync.Subscriber(held, self._publisher.address, **STEADY_SUBSCRIBER)
+
+            with subscriber(engines[0]) as first:  # Threads start when they are first needed.
+                first.connect(TIMEOUT_S)
+            self._trainer_threads = set(threading.enumerate()) - others
+            self._subscribers = [stack.enter_context(subscriber(held)) for held in engines]
+            self.sync()
+            self.push(stack.pop_all())
+
+    def sync(self, form: str = FORMS[0]) -> Usage:
+        """Each stage has its seconds and its calls: in all, and in each subscriber's turn."""
+        # With one credit, a batch is packed only once the one before it has been unpacked.
+        self._publisher.configure(encoding=form, depth=1)
+        usage = defaultdict[str, float](float)
+        began_s, used_s, trainer_s = time.monotonic(), time.process_time(), self._trainer_cpu_s()
+        with trace.recording() as events:
+            update = self._publisher.publish()
+            for turn, subscriber in enumerate(self._subscribers):
+                subscriber.update(TIMEOUT_S)
+                while events:
+                    stage, begin_s, end_s = events.pop()
+                    for name in (stage, f"{stage} {turn}"):
+                        usage[name] += end_s - begin_s
+                        usage[f"{name} calls"] += 1
+            report = update.wait(TIMEOUT_S, quorum=len(self._subscribers))
+        trainer_s = self._trainer_cpu_s() - trainer_s
+        return usage | {
+            "between kernels": time.monotonic() - began_s - sum(usage[name] for name in STAGES),
+            "trainer": trainer_s - usage["capture"] - usage["pack"],
+            "engines": time.process_time() - used_s - trainer_s - usage["unpack"] - usage["commit"],
+            "changed": report.changed,
+            "wire_bytes": report.wire_bytes[self._subscribers[0].name],
+            "all wire_bytes": sum(report.wire_bytes.values()),
+        }
+
+    def _trainer_cpu_s(self) -> float:
+        alive = (one.ident for one in self._trainer_threads if one.is_alive() and one.ident)
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in alive)
 
 
-def _tiny_model(streams: int, device: torch.device) -> dict[str, torch.Tensor]:
+def _medians(samples: Sequence[Usage]) -> Usage:
+    return {key: median(sample.get(key, 0.0) for sample in samples) for key in samples[0]}
+
+
+def _tiny(
+    device: torch.device, rounds: int, *, streams: int = 1, engines: int = 1, tensors: int = 1
+) -> Usage:
     """A tensor with two names has a stream to itself, and so its own calls."""
-    model: dict[str, torch.Tensor] = {}
-    for number in range(streams):
-        tensor = torch.randn(TINY_ELEMENTS, device=device).bfloat16()
-        model |= {f"{number}": tensor, f"{number}.tied": tensor}
-    return model
 
+    def model() -> dict[str, torch.Tensor]:
+        parts = torch.ones(tensors, 8, dtype=torch.bfloat16, device=device).unbind()
+        made = {f"small.{number}": part for number, part in enumerate(parts)}
+        for number in range(streams):
+            made[f"{number}"] = torch.randn(TINY_ELEMENTS, device=device).bfloat16()
+            if number:
+                made[f"{number}.tied"] = made[f"{number}"]
+        return made
 
-def _tiny_sync(device: torch.device, streams: int, engines: int, rounds: int) -> list[float]:
-    """The CPU seconds of one update: the trainer's, and those of all engines together."""
-    model, others = _tiny_model(streams, device), set(threading.enumerate())
-    with ExitStack() as stack:
-        publisher = sparsesync.Publisher(model, transport="tcp", encoding="compact")
-        stack.enter_context(publisher)
-
-        def subscriber() -> sparsesync.Subscriber:
-            weights = _tiny_model(streams, device)
-            return sparsesync.Subscriber(weights, publisher.address, transport="tcp")
-
-        with subscriber() as first:  # Threads start when they are first needed.
-            publisher.publish()
-            first.update(TIMEOUT_S)
-        trainer_threads = set(threading.enumerate()) - others
-        subscribers = [stack.enter_context(subscriber()) for _ in range(engines)]
-        publisher.wait_for_subscribers(engines, TIMEOUT_S)
-
-        def sync() -> tuple[float, float]:
+    weights, samples = model(), []
+    with _InTurns(weights, [model() for _ in range(engines)]) as ends:
+        for _ in range(1 + 3 * rounds):
             for number in range(streams):
-                model[f"{number}"].view(torch.int16)[::100] ^= 1
-            before = time.process_time(), _cpu_seconds(trainer_threads)
-            update = publisher.publish()
-            for one in subscribers:
-                one.update(TIMEOUT_S)
-            update.wait(TIMEOUT_S, quorum=engines)
-            trainer_s = _cpu_seconds(trainer_threads) - before[1]
-            return trainer_s, time.process_time() - before[0] - trainer_s
-
-        samples = [sync() for _ in range(2 + 3 * rounds)][2:]
-    return [median(end) for end in zip(*samples, strict=True)]
+                weights[f"{number}"].view(torch.int16)[::100] ^= 1
+            samples.append(ends.sync())
+    return _medians(samples[1:])
 
 
-def _overheads(device: torch.device, rounds: int) -> Overheads:
-    trainer, engine = _tiny_sync(device, 1, 1, rounds)
-    with_streams = _tiny_sync(device, MANY, 1, rounds)
-    with_engines = _tiny_sync(device, 1, MANY, rounds)
-
-    def each(many: float, one: float) -> float:
-        return max(many - one, 0.0) / (MANY - 1)
-
-    trainer_call, engine_call = each(with_streams[0], trainer), each(with_streams[1], engine)
-    link = each(with_engines[0], trainer)
-    return Overheads(
-        trainer_update_s=max(trainer - trainer_call - link, 0.0),
-        trainer_call_s=trainer_call,
-        engine_update_s=max(engine - engine_call - link, 0.0),
-        engine_call_s=engine_call,
-        link_s=link,
-    )
-
-
-def _stage_seconds(
-    sync: Callable[[], Report], overheads: Overheads, most_threads: int
-) -> dict[str, float]:
-    """One sync's measures, without what its calls cost."""
-    found = dict.fromkeys(MEASURES, 0.0)
-    began_s, used_s = time.monotonic(), time.process_time()
-    with trace.recording() as events:
-        report = sync()
-    used_s = time.process_time() - used_s
-    # A kernel seldom fills every core of a large host, so count those that really worked.
-    threads = min(max(used_s / (time.monotonic() - began_s), 1.0), most_threads)
-    calls = sum(stage == "capture" for stage, _, _ in events)
-    used_s = max(used_s - overheads.of_one_link(calls), 0.0) / threads
-    for stage, begin, end in events:
-        if stage in found:
-            found[stage] += end - begin
-    # Spans include any wait for a core, so together they get no more than the CPU time. That
-    # holds on a GPU too, since CUDA spins while it waits.
-    spans_s = sum(found.values())
-    found = {key: value * min(1, used_s / spans_s) for key, value in found.items()}
-    found["host"] = max(used_s - spans_s, 0)
-    return found | {"wire_bytes": max(report.wire_bytes.values())}
-
-
-def calibrate(steps: Steps, rounds: int) -> tuple[DeviceCosts, Report]:
-    """The costs on the device of `steps`, and the report of one of its steps."""
-    device, copy, costs = steps.live.buffer.device, steps.live.clone(), Costs()
-    overheads, reports = _overheads(device, rounds), list[Report]()
-    threads = torch.get_num_threads() if device.type == "cpu" else 1
+def _socket_s() -> float:
+    """The CPU time that a byte takes at both ends of a connection together."""
+    sent, received = bytes(SOCKET_BYTES), bytearray(SOCKET_BYTES)
     with (
-        sparsesync.Publisher(steps.live.tensors, transport="tcp") as publisher,
-        sparsesync.Subscriber(copy.tensors, publisher.address, transport="tcp") as subscriber,
+        ThreadPoolExecutor(1) as sender,
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname(), TIMEOUT_S) as near,
+        server.accept()[0] as far,
     ):
+        samples = []
+        for _ in range(SOCKET_SENDS):
+            used_s, sending = time.process_time(), sender.submit(near.sendall, sent)
+            far.recv_into(received, SOCKET_BYTES, socket.MSG_WAITALL)
+            sending.result()
+            samples.append(time.process_time() - used_s)
+    return median(samples) / SOCKET_BYTES
 
-        def sync() -> Report:
-            update = publisher.publish()
-            subscriber.update(TIMEOUT_S)
-            reports.append(update.wait(TIMEOUT_S, quorum=1))
-            return reports[-1]
 
-        def busy_and_idle() -> tuple[Mapping[str, float], Mapping[str, float]]:
-            steps.move()
-            busy = _stage_seconds(sync, overheads, threads)
-            return busy, _stage_seconds(sync, overheads, threads)
+def _line(nbytes: float, small: tuple[float, float], large: tuple[float, float]) -> list[float]:
+    """The cost for each byte and for each change, from two (changes, cost).
 
+    Noise may tilt the line, but it passes through the larger step, and neither cost is negative.
+    """
+    cost, changes = max(large[1], 0.0), max(large[0], 1)
+    slope = min(max(cost - small[1], 0.0) / max(changes - small[0], 1), cost / changes)
+    return [max(cost - slope * changes, 0.0) / nbytes, slope]
+
+
+class Calibration(ExitStack):
+    """Rounds can be taken in turn with other work, so that both meet the machine at one speed."""
+
+    def __init__(self, steps: Steps, rounds: int) -> None:
+        """`steps` is its own to move. `rounds` is for the tiny models, which are timed now."""
+        super().__init__()
+        self._steps, device = steps, steps.live.buffer.device
+        self._socket_s, self._rounds = _socket_s(), list[RoundUsage]()
+        one = _tiny(device, rounds)
+        calls = _tiny(device, rounds, streams=MANY)
+        links = _tiny(device, rounds, engines=MANY)
+        update = _tiny(device, rounds, tensors=len(steps.live.specs))
+
+        def each(many: Usage, key: str) -> float:
+            return max(many[key] - one[key], 0.0) / (MANY - 1)
+
+        #: By stage, the part of a call's cost that lies within its span.
+        self._within_s = {stage: each(calls, stage) for stage in STAGES}
+        trainer_call, engine_call = each(calls, "trainer"), each(calls, "engines")
+        link = each(links, "trainer")
+        #: The rest of Python's costs.
+        self._between = Overheads(
+            trainer_update_s=max(update["trainer"] - trainer_call - link, 0.0),
+            trainer_call_s=trainer_call,
+            engine_update_s=max(update["engines"] - engine_call - link, 0.0),
+            engine_call_s=engine_call,
+            link_s=link,
+        )
+        engines = [shards.owned(shards.tensor_parallel(steps.live, 0, cut)) for cut in CUTS]
+        self._ends = self.enter_context(
+            _InTurns(steps.live.tensors, [*map(shards.placed, engines)])
+        )
+        small, rest = self._round()[FORMS[0]]
+        #: Of the workload, and of one of its steps.
+        self.sizes = {
+            "dense_bytes": sum(spec.nbytes for spec in steps.live.specs),
+            "elements": sum(tensor.numel() for tensor in steps.live.tensors.values()),
+            "changed": round(small["changed"] + rest["changed"]),
+        }
+
+    def fresh(self) -> DeviceCosts:
+        """Time another round, and return the costs that it alone shows."""
+        self._rounds.append(self._round())
+        return self._device(self._rounds[-1:])
+
+    def result(self) -> dict[str, Any]:
+        """The workload, and the costs that all rounds show."""
+        costs = self._device(self._rounds).to_result()
+        return {"workload": self._steps.label, **costs, **self.sizes}
+
+    def _round(self) -> RoundUsage:
+        found = {}
         for form in FORMS:
-            publisher.configure(encoding=form)
-            busy, idle = zip(*[busy_and_idle() for _ in range(rounds + 1)][1:], strict=True)
-            changed, costs[form] = max(reports[-2].changed, 1), {}
-            for key in MEASURES:
-                least, usual = (median(one[key] for one in runs) for runs in (idle, busy))
-                least = min(least, usual)
-                costs[form][key] = [least / steps.live.buffer.nbytes, (usual - least) / changed]
-    return DeviceCosts(device.type, costs, overheads), reports[-2]
+            self._steps.move_partly(THINNING)
+            small = self._ends.sync(form)
+            self._steps.move()
+            found[form] = small, self._ends.sync(form)
+        return found
+
+    def _device(self, rounds: Sequence[RoundUsage]) -> DeviceCosts:
+        slowdown = median(self._slowdown(usage) for one in rounds for usage in one[FORMS[0]])
+        costs, nbytes = {}, self.sizes["dense_bytes"]
+        for form in FORMS:
+            small, large = (
+                _medians([self._measures(one[form][part], slowdown) for one in rounds])
+                for part in (0, 1)
+            )
+            costs[form] = {
+                key: _line(nbytes, (small["changed"], small[key]), (large["changed"], large[key]))
+                for key in large
+                if key != "changed"
+            }
+        update, call, engine_update, engine_call, link = astuple(self._between)
+        call += self._within_s["capture"] + self._within_s["pack"]
+        engine_call += self._within_s["unpack"] + self._within_s["commit"]
+        overheads = (slowdown * cost for cost in (update, call, engine_update, engine_call, link))
+        return DeviceCosts(self._steps.live.buffer.device.type, costs, Overheads(*overheads))
+
+    def _slowdown(self, usage: Usage) -> float:
+        """How many times as long Python took in this sync as the tiny models would have it."""
+        tiny = self._between
+        expected_s = tiny.trainer_update_s + len(CUTS) * (tiny.engine_update_s + 2 * tiny.link_s)
+        expected_s += usage["pack calls"] * (tiny.trainer_call_s + tiny.engine_call_s)
+        found_s = usage["between kernels"] - self._socket_s * usage["all wire_bytes"]
+        return max(found_s / expected_s, 1.0) if expected_s else 1.0
+
+    def _measures(self, usage: Usage, slowdown: float) -> Usage:
+        def kernels_s(stage: str, turn: int = 0) -> float:
+            """For all ranks of that turn's engine. Its commit is one call for all that came."""
+            calls = usage[f"{'unpack' if stage == 'commit' else stage} {turn} calls"]
+            return CUTS[turn] * (
+                usage[f"{stage} {turn}"] - calls * slowdown * self._within_s[stage]
+            )
+
+        halves_s, finest_s = kernels_s("pack", 1), kernels_s("pack", 2)
+        return {stage: kernels_s(stage) for stage in STAGES} | {
+            "pack_halves": halves_s,
+            "pack_further": (finest_s - halves_s) / (CUTS[2] - CUTS[1]),
+            "host": self._socket_s * usage["wire_bytes"],
+            "wire_bytes": usage["wire_bytes"],
+            "changed": usage["changed"],
+        }

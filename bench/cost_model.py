@@ -26,8 +26,10 @@ from sparsesync.control.core.tuner import DEFAULT_DEPTH
 from sparsesync.engine import settings
 
 FORMS = "compact", "plain"
-#: "host" is the CPU time, on both ends, that moving the bytes through sockets takes.
-MEASURES = "capture", "pack", "unpack", "commit", "host", "wire_bytes"
+STAGES = "capture", "pack", "unpack", "commit"
+#: "pack_halves" takes the place of "pack" for an engine of two ranks, and each further rank adds
+#: "pack_further". "host" is the CPU time, on both ends, of moving the bytes through sockets.
+MEASURES = *STAGES, "pack_halves", "pack_further", "host", "wire_bytes"
 #: A pipeline of more pieces than this is as good as fluid.
 MAX_PIECES = 128
 #: Over all pools. Playing takes time with the square of their number.
@@ -50,10 +52,6 @@ class Overheads:
     #: For one pull, at each end.
     link_s: float = 0.0
 
-    def of_one_link(self, calls: int) -> float:
-        fixed_s = self.trainer_update_s + self.engine_update_s + 2 * self.link_s
-        return fixed_s + calls * (self.trainer_call_s + self.engine_call_s)
-
 
 @dataclass(frozen=True)
 class DeviceCosts:
@@ -65,12 +63,15 @@ class DeviceCosts:
 
     @classmethod
     def of(cls, result: Mapping[str, Any]) -> DeviceCosts:
-        """The first release measured only the host, and its overheads are within `costs`."""
-        overheads = Overheads(**result.get("overheads", {}))
-        costs = [cost for form in FORMS for key in MEASURES for cost in result["costs"][form][key]]
-        if not all(0 <= cost < math.inf for cost in (*costs, *astuple(overheads))):
+        """The first release timed only whole engines on the host, with overheads in `costs`."""
+        overheads, costs = Overheads(**result.get("overheads", {})), Costs()
+        for form in FORMS:
+            given = result["costs"][form]
+            costs[form] = {"pack_halves": given["pack"], "pack_further": [0.0, 0.0]} | given
+        numbers = [cost for form in FORMS for key in MEASURES for cost in costs[form][key]]
+        if not all(0 <= cost < math.inf for cost in (*numbers, *astuple(overheads))):
             raise ValueError("a cost is negative, or not a finite number")
-        return cls(result.get("device", "cpu"), result["costs"], overheads)
+        return cls(result.get("device", "cpu"), costs, overheads)
 
     def to_result(self) -> dict[str, Any]:
         return {"device": self.kind, "costs": self.costs, "overheads": asdict(self.overheads)}
@@ -79,6 +80,13 @@ class DeviceCosts:
         for_bytes, for_changes = self.costs[form][measure]
         total = for_bytes * nbytes + for_changes * changed
         return min(total, nbytes) if measure == "wire_bytes" else total
+
+    def pack_s(self, form: str, ranks: int, nbytes: float, changed: float) -> float:
+        """For all ranks of an engine."""
+        if ranks == 1:
+            return self.cost(form, "pack", nbytes, changed)
+        further_s = (ranks - 2) * self.cost(form, "pack_further", nbytes, changed)
+        return self.cost(form, "pack_halves", nbytes, changed) + further_s
 
     def batches(self, nbytes: float) -> int:
         return math.ceil(nbytes / settings.batch_bytes(torch.device(self.kind)))
@@ -174,6 +182,10 @@ class _Pipeline:
     def wire_bytes(self, pool: ModelledPool) -> float:
         return self._trainer.device.cost(pool.form, "wire_bytes", *self._size)
 
+    def _calls(self, layouts: int) -> int:
+        """Of one trainer rank, for one engine. Each further layout cuts some batch in two."""
+        return self._batches + layouts - 1
+
     def _add(
         self, seconds: float, after: _Stage | None, on: _Resource, *, waits: bool = False
     ) -> _Stage:
@@ -192,9 +204,9 @@ class _Pipeline:
         capture.grain = max(self.pieces // self._batches, 1)
         packs = {}
         for form, layouts in dict.fromkeys((pool.form, pool.ranks) for pool in self._pools):
-            calls = self._batches * layouts
+            calls = self._calls(layouts)
             called = self._add(calls * device.overheads.trainer_call_s, capture, self._python)
-            pack = self._add(device.cost(form, "pack", *self._size) / ranks, called, packing)
+            pack = self._add(device.pack_s(form, layouts, *self._size) / ranks, called, packing)
             pack.grain = max(self.pieces // calls, 1)
             packs[form, layouts] = pack
         for (form, _), pack in packs.items():
@@ -221,7 +233,8 @@ class _Pipeline:
 
         python = _Resource("the engines' Python", processes, number)
         kernels = _Resource("the engines' kernels", processes, number)
-        seconds = trainer.ranks * (overheads.link_s + self._batches * overheads.engine_call_s)
+        calls = self._calls(pool.ranks) / pool.ranks
+        seconds = trainer.ranks * (overheads.link_s + calls * overheads.engine_call_s)
         received = self._add(seconds + sockets_s(device) / pool.ranks, carried, python)
         unpacked = self._add(kernels_s("unpack"), received, kernels)
         pack.credits_from.append(unpacked)

@@ -1,8 +1,9 @@
 """Stand-ins for GPUs that are not at hand, for the cost model.
 
 The kernels' times were measured on one H200, with the kernels of commit ece7961, on 16.06 GB of
-bf16. Plain bodies were not timed, so they are given the compact form's times. An H100 has not been
-measured: the kernels are bound by memory, so its times are scaled by the two memories' bandwidths.
+bf16. Plain bodies and resharding were not timed, so they are given the times of a whole, compact
+update. An H100 has not been measured: the kernels are bound by memory, so its times are scaled by
+the two memories' bandwidths.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ def stand_in(name: str, host: DeviceCosts) -> DeviceCosts:
         kernels[stage] = [seconds * (once - for_changes) / _BYTES, seconds * for_changes / _CHANGES]
     costs = {
         form: kernels
+        | {"pack_halves": kernels["pack"], "pack_further": [0.0, 0.0]}
         | {"host": [0.0, host.costs[form]["host"][1]], "wire_bytes": [0.0, _BYTES_A_CHANGE[form]]}
         for form in FORMS
     }

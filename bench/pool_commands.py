@@ -31,7 +31,7 @@ def pools(
     plan = {"source": asdict(setting.one_source(workload, size, density)), "rounds": rounds}
     with progress() as status:
         result = rig.launch("sparsesync.bench.pools", plan, status)
-    results.present("pools", result | {"targets": pools.targets(result)}, json, out)
+    results.present("pools", result | {"targets": pools.ratios(result)}, json, out)
 
 
 def model(
@@ -39,20 +39,26 @@ def model(
     size: Size = None,
     density: Density = None,
     processes: Annotated[int, Option(min=2, help="Leave out clusters of more than so many.")] = 6,
+    cluster: Annotated[
+        list[str] | None,
+        Option(help="Run only this, such as trainer_ranks=8,engines=2,engine_ranks=4,rate=1gbit."),
+    ] = None,
     rounds: Rounds = 9,
     json: Json = False,
     out: Out = None,
 ) -> None:
     """The cost model's times beside those of small clusters on this machine."""
     prepare(out)
-    from sparsesync.bench import model_check, results, setting
+    from sparsesync.bench import model_check, results, setting, what_if
     from sparsesync.bench.launch import RankJob, launch
     from sparsesync.bench.world import launched
     from sparsesync.bindings.terminal.display import progress
 
     if launched():
         raise UsageError("this is for one machine: run it without torchrun or srun")
-    shapes = [shape for shape in model_check.SHAPES if shape.processes <= processes]
+    asked = [what_if.parse("--cluster", text, model_check.KEYS) for text in cluster or ()]
+    shapes = [model_check.Shape(**fields) for fields in asked]
+    shapes = shapes or [shape for shape in model_check.SHAPES if shape.processes <= processes]
     ranks = max(shape.processes for shape in shapes)
     source = setting.one_source(workload, size, density, models=7 * ranks)
     job = RankJob("model", {"source": asdict(source), "rounds": rounds, "shapes": shapes}, "cpu", 1)
@@ -125,7 +131,7 @@ def tune(
     rates = None if emulate is None else _rates(emulate)
     sweeps = listen is not None or bool(rates)
     prepare(out if sweeps or measure else None)
-    from sparsesync.bench import pool_reports, pools, results, rig, setting, tune
+    from sparsesync.bench import pool_reports, results, rig, setting, tune
     from sparsesync.bench import what_if as questions
     from sparsesync.bindings.terminal.display import progress
 
@@ -156,7 +162,7 @@ def tune(
             plan |= {"subscribers": subscribers, "wait_s": wait}
             result = tune.real(plan, options | {"listen": listen, "insecure": insecure}, status)
         else:
-            result = pools.prepared(plan, status)[1]
+            result = tune.prepared(plan, status)[1]
     if serving:
         answers = [questions.cluster(result, one, training, serving) for one in asked or [{}]]
     else:

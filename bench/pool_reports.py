@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from statistics import median
 
 from sparsesync.bench import tables
-from sparsesync.bench.figures import figure, paired
+from sparsesync.bench.cost_model import FORMS, STAGES, DeviceCosts
+from sparsesync.bench.figures import Figure, figure, paired
 from sparsesync.bench.tables import Result
 from sparsesync.bench.units import show_rate
 from sparsesync.bindings.terminal.display import duration, number, size
@@ -86,8 +87,8 @@ def _cluster(answer: Result) -> Iterator[str]:
             "earlier commit's on an H200, and each call costs what it does on the measured host."
         )
         yield (
-            "A stand-in's plain form is given the compact form's times, and no prediction has "
-            "been checked against a GPU."
+            "A stand-in's kernels take as long in either form and for any sharding, and no "
+            "prediction has been checked against a GPU."
         )
 
 
@@ -120,27 +121,39 @@ def _tune(result: Result) -> Iterator[str]:
 
 def _pools(result: Result) -> Iterator[str]:
     yield from _sweeps(result)
-    after = ", ".join(duration(median(s)) for s in zip(*result["drop"]["updates_s"], strict=True))
-    yield ""
     drop = result["drop"]
-    sent = f"{size(median(drop['bytes_before']))} to {size(drop['wire_bytes']['middle'])}"
-    yield f"After the middle link's drop, its updates went from {sent}, and took {after}."
+    # The first release kept only the last update's bytes.
+    bytes_after = drop.get("bytes_after", [[drop["wire_bytes"]["middle"]]])
+    sent = ", ".join(size(median(one)) for one in zip(*bytes_after, strict=True))
+    took = ", ".join(duration(median(one)) for one in zip(*drop["updates_s"], strict=True))
+    yield ""
+    yield (
+        f"After the middle link's drop, its updates went from {size(median(drop['bytes_before']))} "
+        f"to {sent}, and took {took}."
+    )
     relayed = figure(result["relay"]["seconds"]).show(duration)
     yield f"Through the relay, the last commit came after {relayed}."
     yield f"The far pool's full copy took {duration(result['full_copy']['seconds']['far'])}."
-    yield from tables.verdicts(result)
+    rows = [
+        [row["measure"], Figure(*(row[field] for field in Figure._fields)).show()]
+        for row in result["targets"]
+    ]
+    yield from tables.table(["measure", "ratio"], rows)
     yield "After every update, every rollout's hash was the trainer's."
 
 
 def _device(result: Result) -> Iterator[str]:
     yield f"{heading(result)}, on {result['device']}"
-    nbytes, changed = result["dense_bytes"], result["changed"]
-    stages = "capture", "pack", "unpack", "commit"
+    device, step = DeviceCosts.of(result), (result["dense_bytes"], result["changed"])
     rows = [
-        [form, *(duration(costs[s][0] * nbytes + costs[s][1] * changed) for s in stages)]
-        for form, costs in result["costs"].items()
+        [
+            form,
+            *(duration(device.cost(form, stage, *step)) for stage in STAGES),
+            *(duration(device.pack_s(form, ranks, *step)) for ranks in (2, 8)),
+        ]
+        for form in FORMS
     ]
-    yield from tables.table(["kernels", *stages], rows)
+    yield from tables.table(["kernels", *STAGES, "pack for 2 ranks", "for 8"], rows)
     overheads = result["overheads"].items()
     rows = [[name.removesuffix("_s").replace("_", " "), duration(s)] for name, s in overheads]
     yield from list(tables.table(["for each", "outside the kernels"], rows))[1:]
@@ -150,8 +163,17 @@ def _device(result: Result) -> Iterator[str]:
 
 def _model(result: Result) -> Iterator[str]:
     yield f"{result['workload']}: {size(result['dense_bytes'])}, over TCP on one machine"
-    yield from tables.verdicts(result)
-    yield "At the end of each cluster's rounds, every engine rank had the trainer's bits."
+    rows = [
+        [
+            row["cluster"],
+            *(figure(row[key]).show(duration) for key in ("modelled_s", "measured_s")),
+            paired(row["modelled_s"], row["measured_s"]).show(),
+        ]
+        for row in result["clusters"]
+    ]
+    yield from tables.table(["cluster", "modelled", "measured", "modelled / measured"], rows)
+    yield tables.LEGEND
+    yield "After every sync, every engine rank had the trainer's bits."
 
 
 RENDERERS = {"tune": _tune, "pools": _pools, "device": _device, "model": _model}

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from statistics import median
 
 import sparsesync
 from sparsesync.bench import cost_model
-from sparsesync.bench.calibration import calibrate
-from sparsesync.bench.figures import figure, paired, target
+from sparsesync.bench.calibration import Calibration
+from sparsesync.bench.figures import as_rows, figure, paired
 from sparsesync.bench.rig import Rig, fingerprint, host
 from sparsesync.bench.tables import Result
 from sparsesync.bench.trials import WARM_UP, Steps, TimedUpdate, TrialTrainer, sweep
@@ -25,15 +26,6 @@ DROPPED: Rates = {**RATES, "middle": RATES["far"]}
 UPDATES_TO_ADAPT = 3
 BEHIND_RELAY = 8
 BLOCK = 3
-
-
-def prepared(plan: Result, status: ShowStatus) -> tuple[Steps, Result]:
-    """The workload, with its sizes and its costs on this host."""
-    status("loading the workload, and timing its stages")
-    steps = Steps(WorkloadSpec(**plan["source"]), plan.get("device", "cpu"))
-    device, report = calibrate(steps, plan["rounds"])
-    sizes = {key: getattr(report, key) for key in ("dense_bytes", "elements", "changed")}
-    return steps, {"workload": steps.label, **device.to_result(), **sizes}
 
 
 @contextmanager
@@ -61,24 +53,41 @@ def join(rig: Rig, trainer: TrialTrainer, rates: Rates, status: ShowStatus) -> T
     return trainer.update()
 
 
+def _over_measured(calibration: Calibration, rates: Rates, trial: TimedUpdate) -> dict[str, float]:
+    """By pool, the model's time over that of an update that has just ended."""
+    device, size = calibration.fresh(), (trial.report.dense_bytes, trial.report.changed)
+    asked = [
+        cost_model.ModelledPool(rate, cost_model.form_of(device, *size, trial.wire_bytes[pool]))
+        for pool, rate in rates.items()
+    ]
+    found = cost_model.predict(
+        cost_model.ModelledTrainer(device), *size, asked, len(os.sched_getaffinity(0))
+    )
+    return {pool: one.seconds / trial.seconds[pool] for pool, one in zip(rates, found, strict=True)}
+
+
 def _drops(
-    rig: Rig, trainer: TrialTrainer, best: Result, rounds: int, status: ShowStatus
+    rig: Rig,
+    trainer: TrialTrainer,
+    calibration: Calibration,
+    best: Result,
+    rounds: int,
+    status: ShowStatus,
 ) -> Result:
-    automatic, fixed, before = [], [], []
+    found: Result = defaultdict(list)
     for index in range(rounds):
         status(f"a tenfold drop: round {index + 1} of {rounds}")
-        before.append([trainer.update() for _ in range(WARM_UP)][-1].wire_bytes["middle"])
+        before = [trainer.update() for _ in range(WARM_UP)][-1]
         rig.shape("middle", DROPPED["middle"])
-        automatic.append([trainer.update() for _ in range(UPDATES_TO_ADAPT)])
-        fixed.append(trainer.update({"middle": best}).seconds["middle"])
+        trials = [trainer.update() for _ in range(UPDATES_TO_ADAPT)]
+        found["bytes_before"].append(before.wire_bytes["middle"])
+        found["bytes_after"].append([trial.wire_bytes["middle"] for trial in trials])
+        found["updates_s"].append([trial.seconds["middle"] for trial in trials])
+        found["automatic_s"].append(trials[-1].seconds["middle"])
+        found["modelled_share"].append(_over_measured(calibration, DROPPED, trials[-1])["middle"])
+        found["best_s"].append(trainer.update({"middle": best}).seconds["middle"])
         rig.shape("middle", RATES["middle"])
-    return {
-        "updates_s": [[trial.seconds["middle"] for trial in trials] for trials in automatic],
-        "automatic_s": [trials[-1].seconds["middle"] for trials in automatic],
-        "wire_bytes": automatic[-1][-1].wire_bytes,
-        "best_s": fixed,
-        "bytes_before": before,
-    }
+    return found | {"wire_bytes": trials[-1].wire_bytes}
 
 
 def _isolation(rig: Rig, trainer: TrialTrainer, rounds: int, status: ShowStatus) -> Result:
@@ -116,64 +125,42 @@ def _relayed(rig: Rig, steps: Steps, rounds: int, status: ShowStatus) -> Result:
 
 
 def measure(rig: Rig, plan: Result, status: ShowStatus) -> Result:
-    rounds = plan["rounds"]
-    steps, result = prepared(plan, status)
-    with training(rig, steps) as trainer:
+    status("loading the workload")
+    steps, rounds, result = Steps(WorkloadSpec(**plan["source"])), plan["rounds"], Result()
+    with Calibration(steps.twin(), rounds) as calibration, training(rig, steps) as trainer:
         full = join(rig, trainer, RATES, status)
         result["full_copy"] = {"wire_bytes": full.wire_bytes, "seconds": full.seconds}
         result["pools"] = pools = sweep(trainer, rounds, status)
-        result["drop"] = _drops(rig, trainer, pools["far"]["best"], -(-rounds // 2), status)
+        status("beside the cost model")
+        ratios = [_over_measured(calibration, RATES, trainer.update()) for _ in range(rounds)]
+        best = pools["far"]["best"]
+        result["drop"] = _drops(rig, trainer, calibration, best, -(-rounds // 2), status)
         result["isolation"] = _isolation(rig, trainer, rounds, status)
     for pool, rate in RATES.items():
-        pools[pool]["bits_per_s"] = rate
+        pools[pool] |= {"bits_per_s": rate, "modelled_share": [one[pool] for one in ratios]}
     result["relay"] = _relayed(rig, steps, -(-rounds // 2), status)
-    return result | {"emulated": True}
+    return result | calibration.result() | {"emulated": True}
 
 
-def targets(result: Result) -> list[Result]:
-    pools, drop, isolation = result["pools"], result["drop"], result["isolation"]
-    size = result["dense_bytes"], result["changed"]
-    rows = []
-
-    def modelled(rates: Rates, wire_bytes: Mapping[str, float]) -> dict[str, float]:
-        device = cost_model.DeviceCosts.of(result)
-        asked = [
-            cost_model.ModelledPool(rate, cost_model.form_of(device, *size, wire_bytes[pool]))
-            for pool, rate in rates.items()
-        ]
-        found = cost_model.predict(
-            cost_model.ModelledTrainer(device), *size, asked, result["cores"]
-        )
-        return {pool: one.seconds for pool, one in zip(rates, found, strict=True)}
-
-    for pool, rate in RATES.items():
-        ratio = paired(pools[pool]["automatic_s"], pools[pool]["best_s"])
-        rows.append(target(f"automatic / best swept, {show_rate(rate)}", ratio, most=1.1))
-    ratio = paired(drop["automatic_s"], drop["best_s"])
-    rows.append(
-        target(
-            f"automatic / best swept, update {UPDATES_TO_ADAPT} after a tenfold drop",
-            ratio,
-            most=1.1,
-        )
+def ratios(result: Result) -> list[Result]:
+    drop, isolation, relay = result["drop"], result["isolation"], result["relay"]
+    links = {show_rate(pool["bits_per_s"]): pool for pool in result["pools"].values()}
+    links[f"update {UPDATES_TO_ADAPT} after a tenfold drop"] = drop
+    found = {}
+    for link, row in links.items():
+        found[f"automatic / best swept, {link}"] = paired(row["automatic_s"], row["best_s"])
+    for link, row in links.items():
+        found[f"modelled / measured, {link}"] = figure(row["modelled_share"])
+    found["unshaped pool: beside the slow link / with that unshaped"] = paired(
+        isolation["shaped_s"], isolation["unshaped_s"]
     )
-    ratio = paired(isolation["shaped_s"], isolation["unshaped_s"])
-    rows.append(target("unshaped pool: beside the slow link / with that unshaped", ratio, most=1.1))
-    ratio = paired(result["relay"]["carried_bytes"], result["relay"]["wire_bytes"])
-    rows.append(
-        target(f"slow link's bytes / one update's, {BEHIND_RELAY} behind a relay", ratio, most=1.1)
+    found[f"slow link's bytes / one update's, {BEHIND_RELAY} behind a relay"] = paired(
+        relay["carried_bytes"], relay["wire_bytes"]
     )
-
-    expected = modelled(RATES, {pool: median(row["wire_bytes"]) for pool, row in pools.items()})
-    for pool, rate in RATES.items():
-        ratio = figure([expected[pool] / seconds for seconds in pools[pool]["automatic_s"]])
-        rows.append(target(f"modelled / measured, {show_rate(rate)}", ratio, least=0.8, most=1.2))
-    expected = modelled(DROPPED, drop["wire_bytes"])
-    ratio = figure([expected["middle"] / seconds for seconds in drop["automatic_s"]])
-    rows.append(target("modelled / measured, after the drop", ratio, least=0.8, most=1.2))
-    ratio = figure([result["dense_bytes"] / result["full_copy"]["wire_bytes"]["far"]])
-    rows.append(target(f"compression of a full copy, {show_rate(RATES['far'])}", ratio, least=1.4))
-    return rows
+    found[f"compression of a full copy, {show_rate(RATES['far'])}"] = figure(
+        [result["dense_bytes"] / result["full_copy"]["wire_bytes"]["far"]]
+    )
+    return as_rows(found)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,12 @@ def tensor_parallel(model: ModelSpec, rank: int, ranks: int) -> Shards:
     return _cut(model, rank, ranks, lambda name: int("o_proj" in name or "down_proj" in name))
 
 
+def owned(shards: Shards) -> Shards:
+    """Copies with no gaps, as a real rank holds them."""
+    layout = torch.contiguous_format
+    return {name: (view.clone(memory_format=layout), box) for name, (view, box) in shards.items()}
+
+
 def placed(shards: Shards) -> dict[str, Any]:
     """As a Publisher or a Subscriber takes them."""
     return {name: place(view, box) for name, (view, box) in shards.items()}

@@ -6,6 +6,7 @@ medians flatters itself, so each pool's winner then meets the automatic settings
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -49,10 +50,21 @@ class Steps:
         self.ends = last_step(workload, torch.device(device))
         self.live, self.at = self.ends[0].clone(), 0
 
+    def twin(self) -> Steps:
+        """With live weights of its own."""
+        twin = copy.copy(self)
+        twin.live = self.live.clone()
+        return twin
+
     def move(self) -> None:
         self.at ^= 1
         self.live.buffer.copy_(self.ends[self.at].buffer)
         settle(self.live.buffer.device)  # or a GPU's copy would count towards the next update
+
+    def move_partly(self, one_in: int) -> None:
+        """Make the next step's changes to one element in so many. `move` makes the rest."""
+        self.live.words[::one_in] = self.ends[self.at ^ 1].words[::one_in]
+        settle(self.live.buffer.device)
 
 
 @dataclass(frozen=True)

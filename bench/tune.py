@@ -12,10 +12,12 @@ import torch
 
 import sparsesync
 from sparsesync.bench import pools
+from sparsesync.bench.calibration import Calibration
 from sparsesync.bench.figures import paired
 from sparsesync.bench.rig import Rig, host
 from sparsesync.bench.tables import Result
-from sparsesync.bench.trials import TrialTrainer, sweep
+from sparsesync.bench.trials import Steps, TrialTrainer, sweep
+from sparsesync.bench.workload import WorkloadSpec
 from sparsesync.bindings.api.relay import host_copy
 from sparsesync.bindings.api.subscribing import Specs
 from sparsesync.bindings.terminal.display import ShowStatus
@@ -26,6 +28,16 @@ from sparsesync.control.errors import printable
 WORTH_FIXING = 0.05
 #: How often a probe looks whether the sweep has hung up.
 PROBE_POLL_S = 1.0
+
+
+def prepared(plan: Result, status: ShowStatus) -> tuple[Steps, Result]:
+    """The workload, with its sizes and its costs on this host."""
+    status("loading the workload, and timing its stages")
+    steps = Steps(WorkloadSpec(**plan["source"]), plan["device"])
+    with Calibration(steps, plan["rounds"]) as calibration:
+        for _ in range(plan["rounds"]):
+            calibration.fresh()
+    return steps, calibration.result()
 
 
 def _swept(trainer: TrialTrainer, rounds: int, status: ShowStatus) -> Result:
@@ -39,7 +51,7 @@ def _swept(trainer: TrialTrainer, rounds: int, status: ShowStatus) -> Result:
 
 def real(plan: Result, options: Mapping[str, Any], status: ShowStatus) -> Result:
     """Publish the workload to whoever joins. `options` are the publisher's."""
-    steps, result = pools.prepared(plan, status)
+    steps, result = prepared(plan, status)
     with sparsesync.Publisher(steps.live.tensors, **options) as publisher:
         status(f"waiting at {publisher.address} for {plan['subscribers']} subscribers")
         trainer = TrialTrainer(publisher, steps)
@@ -50,7 +62,7 @@ def real(plan: Result, options: Mapping[str, Any], status: ShowStatus) -> Result
 
 
 def _emulated(rig: Rig, plan: Result, status: ShowStatus) -> Result:
-    steps, result = pools.prepared(plan, status)
+    steps, result = prepared(plan, status)
     with pools.training(rig, steps) as trainer:
         pools.join(rig, trainer, plan["rates"], status)
         return result | _swept(trainer, plan["rounds"], status) | {"emulated": True}

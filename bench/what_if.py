@@ -34,6 +34,17 @@ def _transport(text: str) -> str:
     return text.lower()
 
 
+def _named_device(text: str) -> str | DeviceCosts:
+    """The name of a stand-in, or what a file has measured."""
+    if text.lower() in gpu_figures.SLOWDOWNS:
+        return text.lower()
+    # A shell leaves a tilde alone in the middle of a word.
+    if not os.path.isfile(path := os.path.expanduser(text)):
+        known = ", ".join(gpu_figures.SLOWDOWNS)
+        raise UsageError(f"device={printable(path)} is neither a file nor one of {known}")
+    return DeviceCosts.of(load(Path(path)))
+
+
 WHAT_IF: KeyParsers = {
     "size": units.nbytes,
     "density": units.share,
@@ -45,7 +56,7 @@ TRAINER: KeyParsers = {
     "ranks": units.count,
     "nics": units.count,
     "rate": units.rate,
-    "device": os.path.expanduser,  # A shell leaves a tilde alone in the middle of a word.
+    "device": _named_device,
 }
 ENGINES: KeyParsers = {
     **TRAINER,
@@ -81,13 +92,6 @@ def check(asked: Sequence[Result], training: Result, serving: Sequence[Result]) 
         raise UsageError(f"give at most {MAX_POOLS} pools of --engines")
     if any("nics" in side and "rate" not in side for side in (training, *serving)):
         raise UsageError("nics= needs the rate of each, such as rate=400gbit")
-    for name in (side["device"] for side in (training, *serving) if "device" in side):
-        if name.lower() in gpu_figures.SLOWDOWNS:
-            continue
-        if not os.path.isfile(name):
-            known = ", ".join(gpu_figures.SLOWDOWNS)
-            raise UsageError(f"device={printable(name)} is neither a file nor one of {known}")
-        load(Path(name))
 
 
 def load(path: Path) -> Result:
@@ -137,19 +141,13 @@ def answer(measured: Result, asked: Result) -> Result:
 
 
 def _device(side: Result, host: DeviceCosts) -> DeviceCosts:
-    name = side.get("device")
-    if name is None:
-        return host
-    if name.lower() in gpu_figures.SLOWDOWNS:
-        return gpu_figures.stand_in(name.lower(), host)
-    return DeviceCosts.of(load(Path(name)))
+    given: str | DeviceCosts = side.get("device", host)
+    return gpu_figures.stand_in(given, host) if isinstance(given, str) else given
 
 
 def _label(side: Result, host: DeviceCosts) -> str:
-    name: str = side.get("device", "").lower()
-    if name in gpu_figures.SLOWDOWNS:
-        return f"{name} stand-in"
-    return f"measured {_device(side, host).kind}"
+    given = side.get("device", host)
+    return f"{given} stand-in" if isinstance(given, str) else f"measured {given.kind}"
 
 
 def _nics_rate(side: Result) -> float:
@@ -214,12 +212,12 @@ def cluster(measured: Result, asked: Result, training: Result, serving: Sequence
                 "relay": found.bottleneck == "the link" and "link" in side and pool.engines > 1,
             }
         )
-    devices = [side.get("device", "") for side in (training, *serving)]
+    devices = [side.get("device") for side in (training, *serving)]
     return {
         "dense_bytes": nbytes,
         "density": density,
         "trainer_ranks": trainer.ranks,
         "trainer_device": _label(training, host),
-        "stand_ins": sorted({d.lower() for d in devices} & set(gpu_figures.SLOWDOWNS)),
+        "stand_ins": sorted({name for name in devices if isinstance(name, str)}),
         "pools": rows,
     }

@@ -1,16 +1,15 @@
 """The cost model, on costs whose answers can be worked out by hand, and its commands."""
 
-import contextlib
 import json
 import math
-from types import SimpleNamespace
 
 import pytest
 
 import sparsesync
 from sparsesync.bench import calibration, cost_model, gpu_figures, what_if
 from sparsesync.bench.cost_model import DeviceCosts, ModelledPool, ModelledTrainer, Overheads
-from sparsesync.engine import trace
+from sparsesync.bench.trials import Steps
+from sparsesync.bench.workload import WorkloadSpec
 from support import command
 
 SMALL = "--size", "4MB", "--rounds", "1"
@@ -54,7 +53,7 @@ def test_ranks_divide_the_kernels_and_multiply_the_links():
     assert ideal.seconds == pytest.approx(0.01 + 0.1)
     costs = device("cuda", Overheads(engine_call_s=0.003, link_s=0.001), **kernels)
     (real,) = predict(ModelledTrainer(costs, 100), ModelledPool(None, ranks=10))
-    assert real.seconds == pytest.approx(ideal.seconds + 100 * 0.004, rel=0.01)
+    assert real.seconds == pytest.approx(ideal.seconds + 100 * (0.001 + 0.003), rel=0.01)
     assert real.bottleneck == "the engines' Python"
 
 
@@ -70,14 +69,28 @@ def test_a_pool_behind_a_slow_link_leaves_the_trainers_nics_to_the_others():
     assert (near.seconds, far.seconds) == pytest.approx((4e8 / (5e8 - 1e8), 400), rel=0.01)
 
 
-@pytest.mark.parametrize(("most_threads", "cpu_s"), [(1, 1.0), (64, 1.0), (64, 8.0), (64, 64.0)])
-def test_a_stage_is_not_credited_with_cores_that_it_left_idle(most_threads, cpu_s, monkeypatch):
-    clocks = SimpleNamespace(monotonic=iter([0, 1]).__next__)
-    clocks.process_time = iter([0, cpu_s]).__next__
-    monkeypatch.setattr(calibration, "time", clocks)
-    monkeypatch.setattr(trace, "recording", lambda: contextlib.nullcontext([("capture", 0, 1)]))
-    report = SimpleNamespace(wire_bytes={"engine": 1})
-    assert calibration._stage_seconds(lambda: report, Overheads(), most_threads)["capture"] == 1
+def test_packing_grows_with_an_engines_ranks_and_not_with_the_engines():
+    trainer = ModelledTrainer(
+        device(pack=(1e-10, 0), pack_halves=(2e-10, 0), pack_further=(0, 1e-8))
+    )
+    pools = (
+        ModelledPool(None),
+        ModelledPool(None, ranks=2),
+        ModelledPool(None, ranks=8),
+        ModelledPool(None, engines=5, ranks=8),
+    )
+    found = [predict(trainer, pool)[0].seconds for pool in pools]
+    assert found == pytest.approx([1, 2, 2 + 6 * 0.5, 2 + 6 * 0.5])
+
+
+@pytest.mark.parametrize(
+    ("small_s", "large_s", "line"),
+    [(3, 12, [0.02, 0.1]), (13, 12, [0.12, 0]), (0, 12, [0, 0.12]), (-1, -2, [0, 0])],
+)
+def test_a_noisy_calibration_keeps_the_larger_steps_cost_and_none_below_zero(
+    small_s, large_s, line
+):
+    assert calibration._line(100, (10, small_s), (100, large_s)) == pytest.approx(line)
 
 
 def measured(**changes):
@@ -126,6 +139,12 @@ def test_the_stand_in_for_an_h200_gives_back_what_was_measured():
 def test_a_cluster_is_predicted_from_the_devices_of_its_pools(tmp_path):
     assert "engine call" in command.invoke("tune", *SMALL, "--measure", "--out", tmp_path)
     measured = tmp_path / "device.json"
+    result = json.loads(measured.read_text())
+    step = result["dense_bytes"], result["changed"]
+    old, new = (end.words for end in Steps(WorkloadSpec("dense-8b", 4_000_000)).ends)
+    assert result["changed"] == (old != new).sum()
+    compact, plain = (DeviceCosts.of(result).cost(form, "host", *step) for form in cost_model.FORMS)
+    assert plain > 4 * compact > 0
     cluster = [
         *("tune", "--from", measured, "--what-if=size=212GB"),
         "--trainer=ranks=64,rate=400gbit,device=H100",
@@ -144,8 +163,12 @@ def test_a_cluster_is_predicted_from_the_devices_of_its_pools(tmp_path):
     assert "through a relay" in shown
 
 
-def test_the_model_is_set_beside_real_clusters():
-    result = command.invoke_json("bench", "model", *SMALL, "--processes", 4)
-    clusters = [row["measure"].split(", ")[1] for row in result["targets"]]
-    assert clusters == ["1 to 1 x 1 ranks", "2 to 1 x 2 ranks", "1 to 3 x 1 ranks"]
-    assert all(row["median"] > 0 for row in result["targets"])
+def test_the_model_is_set_beside_real_clusters(tmp_path):
+    asked = "--cluster=rate=20mbit", "--cluster=trainer_ranks=2,engine_ranks=2"
+    shown = command.invoke("bench", "model", *SMALL, *asked, "--out", tmp_path)
+    assert "2 to 1 x 2 ranks, unshaped" in shown
+    limited, _ = json.loads((tmp_path / "model.json").read_text())["clusters"]
+    assert limited["cluster"] == "1 to 1 x 1 ranks, 20 Mbit/s"
+    # 1% of two million weights change, and each takes most of a byte.
+    assert min(limited["modelled_s"]) > 8 * 0.5 * 20_000 / 20e6
+    assert len(limited["measured_s"]) == 1

@@ -67,7 +67,7 @@ def test_a_sweep_of_real_pools(tmp_path):
     assert two["wire_bytes"] > 1.5 * one["wire_bytes"]
 
 
-def test_the_pools_benchmark_measures_every_target():
+def test_the_pools_benchmark_measures_every_ratio():
     result = command.invoke_json("bench", "pools", *SMALL)
     rows = {row["measure"]: row["median"] for row in result["targets"]}
     assert len(rows) == 11
