@@ -48,14 +48,6 @@ def paired(above: Sequence[float], below: Sequence[float]) -> Figure:
     return figure([a / b for a, b in zip(above, below, strict=False)])
 
 
-def target(
-    measure: str, found: Figure, *, least: float | None = None, most: float | None = None
-) -> dict[str, Any]:
-    """A figure against its bounds, as JSON. With no bound, there is no verdict."""
-    met = (least or 0) <= found.median <= (most or found.median) if least or most else None
-    return {"measure": measure, **found._asdict(), "most": most, "least": least, "met": met}
-
-
 def as_rows(figures: Mapping[str, Figure]) -> list[dict[str, Any]]:
     """Figures by what they measure, as JSON."""
     return [{"measure": measure, **found._asdict()} for measure, found in figures.items()]

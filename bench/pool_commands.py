@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import json as jsonlib
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from sparsesync.bench import units
-from sparsesync.bench.commands import Density, Json, Out, Rounds, Size, Where, WorkloadName, prepare
+from sparsesync.bench.commands import (
+    Density,
+    Json,
+    Out,
+    Rounds,
+    Size,
+    Where,
+    WorkloadName,
+    prepare,
+    report,
+)
 from sparsesync.bindings.cli import flags
+from sparsesync.bindings.terminal.display import progress
 from sparsesync.control.errors import UsageError, printable
 
 
@@ -26,7 +38,6 @@ def pools(
     """Tuning, isolation and relays, on three links at once."""
     prepare(out)
     from sparsesync.bench import pools, results, rig, setting
-    from sparsesync.bindings.terminal.display import progress
 
     plan = {"source": asdict(setting.one_source(workload, size, density)), "rounds": rounds}
     with progress() as status:
@@ -49,23 +60,17 @@ def model(
 ) -> None:
     """The cost model's times beside those of small clusters on this machine."""
     prepare(out)
-    from sparsesync.bench import model_check, results, setting, what_if
+    from sparsesync.bench import model_check, setting, what_if
     from sparsesync.bench.launch import RankJob, launch
-    from sparsesync.bench.world import launched
-    from sparsesync.bindings.terminal.display import progress
 
-    if launched():
-        raise UsageError("this is for one machine: run it without torchrun or srun")
+    setting.check_one_machine()
     asked = [what_if.parse("--cluster", text, model_check.KEYS) for text in cluster or ()]
     shapes = [model_check.Shape(**fields) for fields in asked]
     shapes = shapes or [shape for shape in model_check.SHAPES if shape.processes <= processes]
     ranks = max(shape.processes for shape in shapes)
     source = setting.one_source(workload, size, density, models=7 * ranks)
     job = RankJob("model", {"source": asdict(source), "rounds": rounds, "shapes": shapes}, "cpu", 1)
-    with progress() as status:
-        result = launch(job, ranks, True, status)
-    if result:
-        results.present("model", result, json, out)
+    report("model", partial(launch, job, ranks, True), json, out)
 
 
 def tune(
@@ -133,7 +138,6 @@ def tune(
     prepare(out if sweeps or measure else None)
     from sparsesync.bench import pool_reports, results, rig, setting, tune
     from sparsesync.bench import what_if as questions
-    from sparsesync.bindings.terminal.display import progress
 
     asked = [questions.parse("--what-if", text, questions.WHAT_IF) for text in what_if or ()]
     training = questions.parse("--trainer", trainer, questions.TRAINER) if trainer else {}

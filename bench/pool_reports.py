@@ -7,7 +7,7 @@ from statistics import median
 
 from sparsesync.bench import tables
 from sparsesync.bench.cost_model import FORMS, STAGES, DeviceCosts
-from sparsesync.bench.figures import Figure, figure, paired
+from sparsesync.bench.figures import figure, paired
 from sparsesync.bench.tables import Result
 from sparsesync.bench.units import show_rate
 from sparsesync.bindings.terminal.display import duration, number, size
@@ -134,11 +134,7 @@ def _pools(result: Result) -> Iterator[str]:
     relayed = figure(result["relay"]["seconds"]).show(duration)
     yield f"Through the relay, the last commit came after {relayed}."
     yield f"The far pool's full copy took {duration(result['full_copy']['seconds']['far'])}."
-    rows = [
-        [row["measure"], Figure(*(row[field] for field in Figure._fields)).show()]
-        for row in result["targets"]
-    ]
-    yield from tables.table(["measure", "ratio"], rows)
+    yield from tables.figures(result["targets"])
     yield "After every update, every rollout's hash was the trainer's."
 
 

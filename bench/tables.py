@@ -139,23 +139,17 @@ def _fabric(result: Result) -> Iterator[str]:
     yield "Medians, with the range in brackets. Every buffer was checked bit for bit."
 
 
-def verdicts(result: Result) -> Iterator[str]:
-    rows = []
-    for row in result["targets"]:
-        found = Figure(*(row[field] for field in Figure._fields))
-        spread = f"{number(found.low)} to {number(found.high)}" if found.rounds > 1 else ""
-        goal = ", ".join(f"at {end} {row[end]:g}" for end in ("least", "most") if row[end])
-        verdict = {True: "met", False: "MISSED", None: ""}[row["met"]]
-        rows.append(
-            [row["measure"], number(found.median), spread, str(found.rounds), goal, verdict]
-        )
-    yield from table(["measure", "figure", "spread", "rounds", "target", ""], rows)
+def figures(rows: Iterable[Result]) -> Iterator[str]:
+    """Of what `as_rows` made."""
+    found = {row["measure"]: Figure(*(row[field] for field in Figure._fields)) for row in rows}
+    cells = [[measure, one.show(), str(one.rounds)] for measure, one in found.items()]
+    return table(["measure", "figure", "rounds"], cells)
 
 
 def _targets(result: Result) -> Iterator[str]:
     yield from _codec_run(result["codec"])
     yield from _sync(result)
-    yield from verdicts(result)
+    yield from figures(result["targets"])
 
 
 def _costs(result: Result) -> Iterator[str]:
