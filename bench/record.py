@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from sparsesync.bindings.checkpoints.writing import atomically
 from sparsesync.bindings.demo.grpo import Trainer, sample
 from sparsesync.bindings.demo.policy import SERVING_DTYPE, device_of, load_policy
 from sparsesync.bindings.terminal.display import ShowStatus
@@ -37,12 +38,9 @@ def record(
             for name, parameter in policy.module.named_parameters()
         }
         path = folder / f"step-{step:03d}.safetensors"
-        partial = path.with_suffix(".partial")
         try:
-            save_file(weights, partial, {"format": "pt", "model": policy.name, "lr": str(lr)})
-            partial.rename(path)
+            with atomically(path, []) as draft:
+                save_file(weights, draft, {"format": "pt", "model": policy.name, "lr": str(lr)})
         except SafetensorError as error:
             raise Error(printable(f"cannot write {path}: {error}")) from None
-        finally:
-            partial.unlink(missing_ok=True)
         print(printable(str(path)), flush=True)

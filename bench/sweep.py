@@ -15,7 +15,9 @@ from sparsesync.bindings.terminal.display import size
 from sparsesync.control.core.pools import suggestion
 from sparsesync.control.errors import UsageError, printable
 from sparsesync.control.profile import load_profile
-from sparsesync.engine.settings import MAX_BUCKET_BYTES, MIN_BUCKET_BYTES, check_size
+from sparsesync.engine.settings import (
+    check_bucket_size,
+)
 
 #: What can be swept, and how one of its values reads.
 AXES: dict[str, Callable[[Any], str]] = {
@@ -56,7 +58,7 @@ def cases(
     found = []
     for combination in itertools.product(*(values[axis] for axis in AXES)):
         rate, density, bucket_size, model_size, subscribers = combination
-        check_size("--bucket-size", bucket_size, MIN_BUCKET_BYTES, MAX_BUCKET_BYTES)
+        check_bucket_size("--bucket-size", bucket_size)
         point = dict(zip(AXES, combination, strict=True))
         named = swept(values) or ["link rate" if rate else "subscribers"]
         entries = [

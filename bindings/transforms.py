@@ -52,7 +52,9 @@ def from_config(
             the calibrated scales of activations, if the config calls for any.
     """
     choose, constants = chosen_by(config, None if checkpoint is None else Path(checkpoint))
-    return Quantized(_serving(model, dtype), choose, constants, group, keep_scales=keep_scales)
+    return Quantized(
+        described(model).serving(dtype), choose, constants, group, keep_scales=keep_scales
+    )
 
 
 def quantize(
@@ -82,7 +84,7 @@ def quantize(
     def choose(name: str, shape: tuple[int, ...]) -> Format | None:
         return format if any(pattern.match(name) for pattern in patterns) else None
 
-    weights = _serving(model, dtype)
+    weights = described(model).serving(dtype)
     return Quantized(weights, choose, constants or {}, group, keep_scales=keep_scales)
 
 
@@ -103,8 +105,3 @@ def unmerged(model: nn.Module) -> Weights:
     if not isinstance(model, nn.Module):
         raise UsageError(f"expected an nn.Module, not {type(model).__name__}")
     return Described(ModuleSource(model, merge=False))
-
-
-def _serving(model: Model, dtype: Dtypes) -> Described:
-    weights = described(model)
-    return weights if dtype is None else weights.serving(dtype)

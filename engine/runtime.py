@@ -35,6 +35,10 @@ class LoopCall(Generic[T]):
         self._future.set_running_or_notify_cancel()
         loop.call_soon_threadsafe(self._start, work)
 
+    @property
+    def is_done(self) -> bool:
+        return self._future.done()
+
     def result(self) -> T:
         try:
             self._future.exception()

@@ -128,9 +128,7 @@ class BasePublisher(BaseEnd):
             insecure: Listen beyond loopback with no token.
             peer_timeout: The silence after which a peer counts as dead.
         """
-        settings.check_size(
-            "bucket_size", bucket_size, settings.MIN_BUCKET_BYTES, settings.MAX_BUCKET_BYTES
-        )
+        settings.check_bucket_size("bucket_size", bucket_size)
         settings.check_size("history_size", history_size)
         if snapshot not in ("device", "host"):
             raise UsageError(f'snapshot must be "device" or "host", not {snapshot!r}')

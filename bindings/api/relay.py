@@ -85,16 +85,12 @@ class Relay:
         self._upstream, self._pool = upstream, pool
         self._sources = () if is_store(upstream) else sources_of(upstream)
         self._name = checked_name(name, pool, "relay-")
-        settings.check_size(
-            "bucket_size", bucket_size, settings.MIN_BUCKET_BYTES, settings.MAX_BUCKET_BYTES
-        )
+        settings.check_bucket_size("bucket_size", bucket_size)
         settings.check_size("history_size", history_size)
         settings.check_size("trail_size", trail_size)
         self._trail_bytes, self._store_options = trail_size, store_options
-        silence_s, access = (
-            settings.seconds("peer_timeout", peer_timeout),
-            Access.of(token, tls, insecure),
-        )
+        silence_s = settings.seconds("peer_timeout", peer_timeout)
+        access = Access.of(token, tls, insecure)
         if not access.may_publish:
             raise UsageError(
                 "a relay publishes to its subscribers, which a read-only token cannot do: "

@@ -64,8 +64,7 @@ def examine_link(
 
     Raises TransportError if no link opens in time.
     """
-    limits = settings.MIN_BUCKET_BYTES, settings.MAX_BUCKET_BYTES
-    settings.check_size("the bucket size", bucket_bytes, *limits)
+    settings.check_bucket_size("the bucket size", bucket_bytes)
     access = Access.of(token, tls, insecure)
     network = Network(access, transport, require, settings.PEER_TIMEOUT_S)
     trial = LaneTrial(network, _device(device), bucket_bytes)

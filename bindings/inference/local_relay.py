@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import secrets
-import threading
-from concurrent.futures import Future
-
-import uvloop
 
 from sparsesync.bindings.api.relay import Relay
 from sparsesync.bindings.inference.requests import Request
-from sparsesync.engine import settings
+from sparsesync.engine.runtime import Runtime
 
 
 class LocalRelay:
@@ -32,36 +27,20 @@ class LocalRelay:
             transport=options.get("transport", "auto"),
             token=options["token"],
         )
-        self._closing, self._failure = threading.Event(), Future[None]()
-        listening = Future[str]()
-        self._thread = threading.Thread(
-            target=uvloop.run, args=(self._serve(listening),), name="sparsesync-relay", daemon=True
-        )
-        self._thread.start()
-        address = listening.result(settings.TIMEOUT_S)
+        self._runtime = Runtime("relay")
+        try:
+            address = self._runtime.call(lambda: self._relay.open("127.0.0.1:0")).result()
+        except BaseException:
+            self.close()
+            raise
+        self._running = self._runtime.call(self._relay.run)
         #: Connects the workers to this relay instead.
         self.request = dataclasses.replace(request, source=address, options=options)
 
     def check(self) -> None:
         """Raises what has ended the relay, if anything has."""
-        if self._failure.done():
-            self._failure.result()
+        if self._running.is_done:
+            self._running.result()
 
     def close(self) -> None:
-        self._closing.set()
-        self._thread.join(settings.PEER_TIMEOUT_S)
-
-    async def _serve(self, listening: Future[str]) -> None:
-        try:
-            listening.set_result(await self._relay.open("127.0.0.1:0"))
-            running = asyncio.create_task(self._relay.run())
-            while not (running.done() or self._closing.is_set()):
-                await asyncio.wait([running], timeout=0.1)
-            running.cancel()
-            await running
-        except asyncio.CancelledError:
-            pass
-        except Exception as error:
-            (self._failure if listening.done() else listening).set_exception(error)
-        finally:
-            await self._relay.close()
+        self._runtime.close(self._relay.close)

@@ -42,8 +42,7 @@ def weights_of(model: Model, dtype: Dtypes = None) -> Weights:
         return model
     if isinstance(model, Weights) and not isinstance(model, Described):
         raise UsageError("these weights set their own dtypes; with fp8(), pass dtype= to that")
-    weights = described(model)
-    return weights if dtype is None else weights.serving(dtype)
+    return described(model).serving(dtype)
 
 
 def described(model: Model) -> Described:
@@ -113,6 +112,8 @@ class Described(Weights):
     _latest: _Latest = field(default_factory=_Latest, init=False, repr=False)
 
     def serving(self, dtype: Dtypes) -> Self:
+        if dtype is None:
+            return self
         casts = dtype if isinstance(dtype, Mapping) else {"*": dtype}
         compiled = []
         for pattern, wanted in casts.items():

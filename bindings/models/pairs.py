@@ -7,7 +7,7 @@ import contextlib
 import contextvars
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -140,19 +140,15 @@ class PairSource(TensorSource):
         if not isinstance(given, Iterable):
             kind = type(given).__name__
             raise UsageError(f"an exporter returns (name, tensor) pairs, not {kind}")
-        step = functools.partial(next, iter(given), _END)
+        step = functools.partial(self._caller.run, functools.partial(next, iter(given), _END))
         # No variable holds a pair, so that its tensor can be freed while the next is made.
-        pairs = map(_parsed, _until_end(functools.partial(self._caller.run, step)))
+        pairs = map(_parsed, iter(step, _END))
         try:
             yield from pairs
         except (UsageError, GeneratorExit):
             # Other ranks may be waiting for this one in the exporter's collectives.
-            collections.deque(_until_end(functools.partial(self._caller.run, step)), maxlen=0)
+            collections.deque(iter(step, _END), maxlen=0)
             raise
-
-
-def _until_end(step: Callable[[], Any]) -> Iterator[Any]:
-    return iter(step, _END)
 
 
 def _parsed(pair: Any) -> tuple[str, Any, tuple[Step, ...]]:
