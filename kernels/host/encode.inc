@@ -77,7 +77,7 @@ struct ClassCode {
     // Both totals follow from how many sizes are longer than each j.
     void choose_order(int longest) {
         i64 excess = 0, best = INT64_MAX, best_excess = 0;
-        for (int j = longest; j >= 0; --j) {
+        for (int j = std::min(longest, 63); j >= 0; --j) {
             const T most = T((u64(1) << j) - 1);
             const u32 longer = count_if(steps, count, [=](T step) { return size_of(step) > most; });
             excess += longer;
