@@ -17,6 +17,7 @@ with (
     sparsesync.Publisher(export, snapshot="host") as publisher,
     sparsesync.Subscriber(engine, publisher.address, name="engine") as subscriber,
 ):
+    publisher.wait_for_subscribers(1, timeout=60)
     for step in range(3):
         trainer[0].weight.data[step] += 1
         update = publisher.publish()
