@@ -56,7 +56,7 @@ def names(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    with contextlib.closing(Ranks(tmp_path_factory)) as pool:
+    with contextlib.closing(Ranks(tmp_path_factory, preload=["torch.distributed.fsdp"])) as pool:
         yield pool
 
 

@@ -7,8 +7,6 @@ PRELOAD = [
     "megatron.core.models.gpt.gpt_layer_specs",
     "megatron.core.optimizer",
     "peft",
-    "pytest",
-    "sparsesync.bindings.api.blocking",
     "transformers.models.deepseek_v3.modeling_deepseek_v3",
     "transformers.models.qwen3_moe.modeling_qwen3_moe",
 ]

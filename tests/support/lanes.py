@@ -79,7 +79,8 @@ def child(function, *arguments, before=None):
 
 def start(before, function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])  # UCX is not: it must start after the fork.
+    # These do not load UCX, which must start after the fork.
+    context.set_forkserver_preload(["pytest", "sparsesync.engine.transport.network"])
     ours, theirs = context.Pipe()
     process = context.Process(target=run, args=(before, function, theirs, *arguments))
     process.start()

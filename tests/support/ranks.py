@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import multiprocessing.connection
-import os
 import time
 import traceback
 from datetime import timedelta
@@ -12,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from support.nursery import Nursery
+
 WORLD = 6
 _DEADLINE_S = 120
 #: Imported once, and not by every rank.
 _PRELOAD = [
     "peft",
-    "pytest",
-    "sparsesync.bindings.api.blocking",
     "torch._dynamo",
     "torchao.float8",
     "torch.distributed.fsdp",
@@ -29,66 +28,58 @@ _PRELOAD = [
 
 class Ranks:
     def __init__(self, folders, world=WORLD, preload=_PRELOAD):
-        self._folders, self._world, self._preload = folders, world, preload
-        self._workers = []
+        self._folders, self._world = folders, world
+        self._nursery, self._workers = Nursery("pytest", "support.ranks", *preload), []
 
     def run(self, function, *args):
         """Calls a test file's `function(rank, *args)` on every rank, and returns the results."""
         if not self._workers:
             self._start()
-        for _, pipe in self._workers:
-            pipe.send((function.__code__.co_filename, function.__name__, args))
-        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
+        for worker in self._workers:
+            worker.send("call", function.__code__.co_filename, function.__name__, args)
+        waiting = {worker: rank for rank, worker in enumerate(self._workers)}
         results = [None] * self._world
         deadline = time.monotonic() + _DEADLINE_S
         try:
             while waiting:
                 ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
                 assert ready, f"ranks {sorted(waiting.values())} did not finish"
-                for pipe in ready:
-                    rank = waiting.pop(pipe)
-                    failure, results[rank] = pipe.recv()
+                for worker in ready:
+                    rank = waiting.pop(worker)
+                    failure, results[rank] = worker.result()
                     assert not failure, f"rank {rank} failed:\n{failure}"
         except BaseException:
-            self.close()  # The others may be stuck in a collective.
+            self.stop()  # The others may be stuck in a collective.
             raise
         return results
 
     def _start(self):
-        # The fork server is a fresh interpreter, so no rank inherits UCX or a thread from pytest.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(self._preload)
-        store = self._folders.mktemp("ranks") / "store"
-        for rank in range(self._world):
-            ours, theirs = context.Pipe()
-            args = rank, self._world, str(store), theirs
-            process = context.Process(target=_serve, args=args, daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
+        store = str(self._folders.mktemp("ranks") / "store")
+        ranks = [self._nursery.start(Rank, n, self._world, store) for n in range(self._world)]
+        for rank in ranks:
+            rank.result()
+        self._workers = ranks
 
-    def close(self):
-        for process, pipe in self._workers:
-            process.kill()
-            process.join()
-            pipe.close()
+    def stop(self):
+        """End the ranks. The next `run` starts new ones."""
+        self._nursery.clear()
         self._workers = []
 
+    def close(self):
+        self._nursery.close()
 
-def _serve(rank, world, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    timeout = timedelta(seconds=_DEADLINE_S)
-    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=world, rank=rank)
-    while True:
+
+class Rank:
+    def __init__(self, rank, world, store):
+        self._rank, timeout = rank, timedelta(seconds=_DEADLINE_S)
+        dist.init_process_group("gloo", f"file://{store}", timeout, world_size=world, rank=rank)
+
+    def call(self, path, name, args):
+        """A failure comes back as text, since not every exception can be sent."""
         try:
-            path, name, args = pipe.recv()
-        except EOFError:
-            return
-        try:
-            pipe.send((None, getattr(_load(path), name)(rank, *args)))
+            return None, getattr(_load(path), name)(self._rank, *args)
         except BaseException:
-            pipe.send((traceback.format_exc(), None))
+            return traceback.format_exc(), None
 
 
 @functools.cache
