@@ -1,7 +1,13 @@
+import os
 import signal
 
 import pytest
-import torch
+
+from support.startup import sitecustomize
+
+# Importing it served this process. This serves every Python that a test starts.
+STARTUP = os.path.dirname(sitecustomize.__file__)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), STARTUP]))
 
 # Background jobs and nohup start with these ignored, and the tests' children would inherit that.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
@@ -9,6 +15,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
+    import torch
+
     needy = [item for item in items if item.get_closest_marker("gpu")]
     if needy and not torch.cuda.is_available():
         for item in needy:

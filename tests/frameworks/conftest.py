@@ -23,7 +23,7 @@ def python(tmp_path, monkeypatch):
     """Runs Python in examples/, offline, and gives its output. Nothing that it starts survives."""
     monkeypatch.syspath_prepend(EXAMPLES)
     environment = os.environ | {
-        "PYTHONPATH": str(EXAMPLES),
+        "PYTHONPATH": os.pathsep.join([str(EXAMPLES), os.environ["PYTHONPATH"]]),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
