@@ -1,6 +1,7 @@
 """Builds the host kernels. Everything else about the package is in pyproject.toml."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -13,10 +14,21 @@ def files(*patterns):
     return sorted(str(path) for pattern in patterns for path in HOST.glob(pattern))
 
 
-class AtomicBuild(build_ext):
-    """Renames an in-place build over the old one, so that no process loads half a library."""
+class Build(build_ext):
+    def build_extension(self, extension):
+        """Compiles the files side by side, which setuptools does only for whole extensions."""
+        compile_files = self.compiler.compile
+
+        def compile_each(sources, **options):
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                objects = pool.map(lambda source: compile_files([source], **options), sources)
+                return [path for (path,) in objects]
+
+        self.compiler.compile = compile_each
+        super().build_extension(extension)
 
     def copy_file(self, infile, outfile, *args, **kwargs):
+        """Renames an in-place build over the old one, so that no process loads half a library."""
         partial = f"{outfile}.{os.getpid()}.so"
         _, copied = super().copy_file(infile, partial, *args, **kwargs)
         os.replace(partial, outfile)
@@ -46,6 +58,6 @@ setup(
             py_limited_api=True,
         )
     ],
-    cmdclass={"build_ext": AtomicBuild},
+    cmdclass={"build_ext": Build},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
