@@ -14,6 +14,7 @@ the proportions of its costs, and the time between the workload's kernels gives 
 
 from __future__ import annotations
 
+import os
 import socket
 import threading
 import time
@@ -201,6 +202,20 @@ class Calibration(ExitStack):
         """Time another round, and return the costs that it alone shows."""
         self._rounds.append(self._round())
         return self._device(self._rounds[-1:])
+
+    def cores(self) -> float:
+        """What this host's cores are worth together, since they share caches and memory."""
+        count, dtype = len(os.sched_getaffinity(0)), self._steps.live.dtype
+        old, new = (torch.chunk(end.buffer.view(dtype), count) for end in self._steps.ends)
+
+        def diff_s(before: torch.Tensor, after: torch.Tensor) -> float:
+            started_s = time.thread_time()
+            sparsesync.diff({"part": before}, {"part": after})
+            return time.thread_time() - started_s
+
+        with ThreadPoolExecutor(1) as alone, ThreadPoolExecutor(count) as together:
+            alone_s, together_s = (sum(pool.map(diff_s, old, new)) for pool in (alone, together))
+        return max(count * min(alone_s / together_s, 1.0), 1.0)
 
     def result(self) -> dict[str, Any]:
         """The workload, and the costs that all rounds show."""

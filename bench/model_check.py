@@ -5,7 +5,6 @@ A machine's speed drifts, so each sync is compared with a round of calibration j
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -78,7 +77,7 @@ def _model(shape: Shape, calibration: Calibration) -> float:
     trainer = cost_model.ModelledTrainer(calibration.fresh(), shape.trainer_ranks)
     pool = cost_model.ModelledPool(shape.rate, "compact", shape.engines, ranks=shape.engine_ranks)
     size = calibration.sizes["dense_bytes"], calibration.sizes["changed"]
-    return cost_model.predict(trainer, *size, [pool], len(os.sched_getaffinity(0)))[0].seconds
+    return cost_model.predict(trainer, *size, [pool], calibration.cores())[0].seconds
 
 
 def _side(world: World, shape: Shape) -> World | None:

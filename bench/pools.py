@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -61,7 +60,7 @@ def _over_measured(calibration: Calibration, rates: Rates, trial: TimedUpdate) -
         for pool, rate in rates.items()
     ]
     found = cost_model.predict(
-        cost_model.ModelledTrainer(device), *size, asked, len(os.sched_getaffinity(0))
+        cost_model.ModelledTrainer(device), *size, asked, calibration.cores()
     )
     return {pool: one.seconds / trial.seconds[pool] for pool, one in zip(rates, found, strict=True)}
 
