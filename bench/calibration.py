@@ -165,7 +165,8 @@ class Calibration(ExitStack):
         """`steps` is its own to move. `rounds` is for the tiny models, which are timed now."""
         super().__init__()
         self._steps, device = steps, steps.live.buffer.device
-        self._socket_s, self._rounds = _socket_s(), list[RoundUsage]()
+        self._rounds, self._efficiencies = list[RoundUsage](), list[float]()
+        self._socket_s = _socket_s()
         one = _tiny(device, rounds)
         calls = _tiny(device, rounds, streams=MANY)
         links = _tiny(device, rounds, engines=MANY)
@@ -204,7 +205,10 @@ class Calibration(ExitStack):
         return self._device(self._rounds[-1:])
 
     def cores(self) -> float:
-        """What this host's cores are worth together, since they share caches and memory."""
+        """What this host's cores are worth together, since they share caches and memory.
+
+        Each call adds a sample to those before it.
+        """
         count, dtype = len(os.sched_getaffinity(0)), self._steps.live.dtype
         old, new = (torch.chunk(end.buffer.view(dtype), count) for end in self._steps.ends)
 
@@ -215,7 +219,8 @@ class Calibration(ExitStack):
 
         with ThreadPoolExecutor(1) as alone, ThreadPoolExecutor(count) as together:
             alone_s, together_s = (sum(pool.map(diff_s, old, new)) for pool in (alone, together))
-        return max(count * min(alone_s / together_s, 1.0), 1.0)
+        self._efficiencies.append(alone_s / together_s)
+        return max(count * min(median(self._efficiencies), 1.0), 1.0)
 
     def result(self) -> dict[str, Any]:
         """The workload, and the costs that all rounds show."""

@@ -6,10 +6,11 @@ rank of each pool through the pipeline, a piece at a time.
 
 Ranks are taken to hold equal shares, and every trainer rank to feed every engine rank, as when an
 FSDP trainer feeds tensor-parallel engines. So 64 trainer ranks and 8 engines of 8 make 64 links
-at either end, and 8 packings of an eighth each on a trainer rank, which the engines share.
+at either end, and 8 packings of an eighth each on a trainer rank, which the engines share. Those
+8 take longer than one of the whole: each selects its changes from the log, and reads strided rows.
 
 It knows nothing of loss or congestion on a link, of stragglers, of a device that is busy with
-other work, or of how the bytes for a change vary with the density.
+other work, or of how a step's costs vary with the density, beyond a straight line.
 """
 
 from __future__ import annotations
@@ -35,6 +36,10 @@ MAX_PIECES = 128
 #: Over all pools. Playing takes time with the square of their number.
 MAX_PIECES_OF_ALL = 512
 _REFINEMENTS = 32
+#: The announcement and the pull, then the last bucket and the acknowledgement.
+_ROUND_TRIPS = 2
+#: A sharded engine votes at the coordinator to choose a version, to confirm it and to commit it.
+_BALLOTS = 3
 
 #: By form and measure: [for each byte of weights, for each change].
 Costs = dict[str, dict[str, list[float]]]
@@ -172,7 +177,7 @@ class _Pipeline:
     ) -> None:
         self._trainer, self._size, self._pools = trainer, (nbytes, changed), pools
         self._batches = trainer.device.batches(nbytes / trainer.ranks)
-        links = sum(pool.engines * pool.ranks for pool in pools)
+        links = trainer.ranks * sum(pool.engines * pool.ranks for pool in pools)
         self.pieces = min(self._batches * links, MAX_PIECES, MAX_PIECES_OF_ALL // len(pools))
         self.stages: list[_Stage] = []
         self._python = _Resource("the trainer's Python", trainer.ranks)
@@ -298,8 +303,7 @@ def predict(
     finished = pipeline.play(cores)
     return [
         Prediction(
-            # The announcement and the pull, then the last bucket and the acknowledgement.
-            finished[end] + 2 * pool.round_trip_s,
+            finished[end] + (_ROUND_TRIPS + _BALLOTS * (pool.ranks > 1)) * pool.round_trip_s,
             pipeline.bottleneck(number, cores),
             pipeline.wire_bytes(pool),
         )

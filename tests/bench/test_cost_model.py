@@ -57,6 +57,17 @@ def test_ranks_divide_the_kernels_and_multiply_the_links():
     assert real.bottleneck == "the engines' Python"
 
 
+def test_an_engine_unpacks_what_one_link_brought_while_it_receives_from_the_next():
+    costs = device("cuda", Overheads(engine_call_s=0.01), unpack=(1e-10, 0))
+    (found,) = predict(ModelledTrainer(costs, 100), ModelledPool(None))
+    assert found.seconds == pytest.approx(1, rel=0.02)
+
+
+def test_a_sharded_engine_pays_a_round_trip_for_each_ballot():
+    pools = (ModelledPool(None, round_trip_s=1, ranks=ranks) for ranks in (1, 8))
+    assert [one.seconds for one in predict(ModelledTrainer(device()), *pools)] == [2, 5]
+
+
 def test_all_pools_share_the_trainers_nics():
     trainer = ModelledTrainer(device(wire_bytes=(0, 1)), bits_per_s=4e8)
     for found in predict(trainer, ModelledPool(None, engines=3), ModelledPool(None)):
