@@ -1,8 +1,10 @@
+import contextlib
 import os
 import signal
 
 import pytest
 
+from support.nursery import Nursery
 from support.startup import sitecustomize
 
 # Importing it served this process. This serves every Python that a test starts.
@@ -21,3 +23,16 @@ def pytest_collection_modifyitems(items):
     if needy and not torch.cuda.is_available():
         for item in needy:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    with contextlib.closing(Nursery()) as nursery:
+        yield nursery
+
+
+@pytest.fixture
+def start(nursery):
+    """Starts processes, which end with the test."""
+    yield nursery.start
+    nursery.clear()

@@ -9,16 +9,9 @@ import torch
 import sparsesync
 from sparsesync.bindings.layouts import Fused, place
 from sparsesync.control.core.member import Member
-from support.nursery import Nursery
 from support.proxy import address_of, reserve_port
 from support.relays import Relay
 from support.syncing import TIMEOUT, assert_same, clone, make_weights, step, zeros
-
-
-@pytest.fixture(scope="module")
-def nursery():
-    with contextlib.closing(Nursery()) as nursery:
-        yield nursery
 
 
 @pytest.fixture

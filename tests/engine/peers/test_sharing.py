@@ -17,7 +17,6 @@ from sparsesync.control.net.peering import PeerAccess
 from sparsesync.engine.peers import serving
 from support.actors import Engine, Trainer
 from support.channels import make_tls
-from support.nursery import Nursery
 from support.proxy import Proxy, address_of, reserve_port
 from support.recovering import WHOLE, catch_up, halves, on_all, start_group
 from support.relays import Relay
@@ -29,18 +28,6 @@ DENSE = nbytes(make_weights(rows=ROWS))
 #: A busy machine must not make a peer look dead.
 SHARING = {"share": True, "transport": "tcp", "peer_timeout": 300}
 PLAIN = {"profile": {"default": {"compress": False}}, "encoding": "compact", "bucket_size": 1 << 18}
-
-
-@pytest.fixture(scope="module")
-def nursery():
-    with contextlib.closing(Nursery()) as nursery:
-        yield nursery
-
-
-@pytest.fixture
-def start(nursery):
-    yield nursery.start
-    nursery.clear()
 
 
 @pytest.fixture

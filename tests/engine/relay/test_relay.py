@@ -15,18 +15,11 @@ from sparsesync.engine.memory.weights import Shard
 from sparsesync.engine.subscribe.transfer import Transfer
 from support import actors, command
 from support.channels import make_tls
-from support.nursery import Nursery
 from support.proxy import address_of, reserve_port
 from support.relays import Relay
 from support.syncing import TIMEOUT, assert_same, make_weights, nbytes, step, zeros
 
 BUCKET = 1 << 14
-
-
-@pytest.fixture(scope="module")
-def nursery():
-    with contextlib.closing(Nursery()) as nursery:
-        yield nursery
 
 
 class Site:
