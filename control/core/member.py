@@ -186,9 +186,10 @@ class Member:
         return True if version.number < news.sealed else None
 
     def stage(self, version: Version | None) -> None:
-        self.status = replace(self.status, staged=self._number(version))
         if version:
-            self.status = replace(self.status, failed=NONE, reason="")
+            self.status = replace(self.status, staged=self._number(version), failed=NONE, reason="")
+        elif self.status.staged != NONE:
+            self.status = replace(self.status, staged=NONE)
 
     def hold(self, version: Version | None) -> None:
         self.held, self.latest = version, version or self.latest
@@ -227,8 +228,13 @@ class Member:
     def account(
         self, wire_bytes: int, copied_bytes: int, pause_s: float = 0.0, stopped_s: float = 0.0
     ) -> None:
-        status = replace(self.status, wire_bytes=wire_bytes, copied_bytes=copied_bytes)
-        self.status = replace(status, pause_s=pause_s, stopped_s=stopped_s)
+        self.status = replace(
+            self.status,
+            wire_bytes=wire_bytes,
+            copied_bytes=copied_bytes,
+            pause_s=pause_s,
+            stopped_s=stopped_s,
+        )
 
     def _is_stale(self, run: Run, current: Run) -> bool:
         # A run that was left comes back only by being admitted anew, which fences off all others:

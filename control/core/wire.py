@@ -271,12 +271,17 @@ def _record(cls: Any, depth: int) -> _Codec:
     codecs = [_compile(hints[name], depth + 1) for name in names]
     lowers, lifts = [codec.lower for codec in codecs], [codec.lift for codec in codecs]
     by_keyword = any(field.kw_only for field in fields)
+    #: A value of exactly this type travels as it is. For most fields, that spares a call.
+    as_is = [
+        hints[name] if hints[name] in (bool, int, float, str, bytes) else None for name in names
+    ]
 
     def convert(steps: list[Callable[[Any], Any]], values: Any) -> list[Any]:
         done: list[Any] = []
         try:
-            for step, value in zip(steps, values, strict=False):
-                done.append(step(value))
+            for step, kind, value in zip(steps, as_is, values, strict=False):
+                fits = type(value) is kind and (kind is not int or _INT_MIN <= value <= _INT_MAX)
+                done.append(value if fits else step(value))
         except _Misfit as misfit:
             misfit.path = f".{names[len(done)]}{misfit.path}"
             raise
@@ -285,7 +290,7 @@ def _record(cls: Any, depth: int) -> _Codec:
     def lower(value: Any) -> Any:
         if not isinstance(value, cls):
             _refuse(cls.__name__, value)
-        return convert(lowers, [getattr(value, name) for name in names])
+        return convert(lowers, map(value.__getattribute__, names))
 
     def lift(value: Any) -> Any:
         if type(value) is not tuple:

@@ -6,29 +6,20 @@ from collections.abc import Callable, Collection, Iterable
 
 from sparsesync.control.errors import CommitError, MismatchError, listing
 from sparsesync.engine import trace
-from sparsesync.engine.codec.change import Change, exchange, touched
+from sparsesync.engine.codec.change import exchange, touched
 from sparsesync.engine.subscribe.gate import Gate
 from sparsesync.engine.subscribe.tracks import Beliefs, Track
+from sparsesync.engine.subscribe.transfer import Transfer
 from sparsesync.kernels.interface import OutOfMemory
 
 
 class Commit:
-    def __init__(
-        self,
-        changes: list[Change],
-        beliefs: dict[Track, Beliefs],
-        gate: Gate,
-        rehearsed: Callable[[], None] | None = None,
-        *,
-        thorough: bool,
-    ) -> None:
-        """`thorough` refreshes what derives from any tensor, not only from those that change.
-
-        Otherwise `rehearsed`, if given, does the first refresh.
-        """
-        self._changes, self._beliefs, self._gate = changes, beliefs, gate
+    def __init__(self, transfer: Transfer, gate: Gate, *, thorough: bool) -> None:
+        """`thorough` refreshes what derives from any tensor, not only from those that change."""
+        self._changes, self._beliefs, self._gate = transfer.changes, transfer.beliefs, gate
         self._thorough = thorough
-        self._rehearsed = None if thorough else rehearsed
+        #: Until the first flip.
+        self._staged: Transfer | None = transfer
         #: False once the weights are at neither end.
         self.sound = True
         #: Check all of the weights at the other end. What a dense change displaced never was.
@@ -42,8 +33,12 @@ class Commit:
 
     def _flip(self, undoing: bool) -> None:
         with trace.span("commit"):
+            staged, self._staged = self._staged, None
+            if staged and not staged.is_unmoved():
+                self.sound = False
+                raise CommitError("the tensors were replaced with other values after staging")
             was_sound, self.sound = self.sound, False
-            rehearsed, self._rehearsed = self._rehearsed, None
+            rehearsed = staged.rehearsed if staged and not self._thorough else None
             try:
                 expected = self._exchange()
             except OutOfMemory:

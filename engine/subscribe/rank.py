@@ -299,31 +299,12 @@ class SubscriberRank:
         timeout_s: float | None,
         within: GenerationStop,
     ) -> None:
-        if transfer.tracks and not await self._is_unmoved(transfer):
-            self._drifted()
-            reason = "the tensors were replaced with other values after staging"
-            await agreement.refuse_commit(self._member, reason)
-            raise CommitError(reason)
         previous = self._member.held
         # Weights that were not ready may have lost what derives from them too.
-        step = Commit(
-            transfer.changes,
-            transfer.beliefs,
-            self._gate,
-            transfer.rehearsed,
-            thorough=not previous,
-        )
+        step = Commit(transfer, self._gate, thorough=not previous)
         await self._take(step, transfer.target, timeout_s, within.vote)
         self._undo = _Undo(step, previous, self._tracks) if previous else None
         self._tracks, staged.committed = transfer.tracks, True
-
-    async def _is_unmoved(self, transfer: Transfer) -> bool:
-        def check() -> bool:
-            assert self._gate.live
-            moved = self._gate.live.generation != transfer.generation
-            return not moved or audit(transfer.tracks, self._gate.backends)
-
-        return await self._gate.run(check)
 
     async def _step_back(self, timeout_s: float) -> int:
         undo, rejected = self._undo, self._member.held
@@ -363,7 +344,7 @@ class SubscriberRank:
                 self._member, staged.version, self._patience_s(timeout_s)
             )
             self._disown()
-            if not await self._is_unmoved(transfer):
+            if not await self._gate.run(transfer.is_unmoved):
                 transfer.changes.clear()
                 transfer.aim(transfer.target)
             await self._within(

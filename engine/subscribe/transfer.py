@@ -33,7 +33,7 @@ from sparsesync.engine.subscribe.gate import Gate
 from sparsesync.engine.subscribe.receiver import Traffic
 from sparsesync.engine.subscribe.rehearsal import rehearse
 from sparsesync.engine.subscribe.sources import PullSource
-from sparsesync.engine.subscribe.tracks import Beliefs, Track
+from sparsesync.engine.subscribe.tracks import Beliefs, Track, audit
 from sparsesync.kernels.format import aligned
 from sparsesync.kernels.interface import OutOfMemory
 from sparsesync.kernels.views import Ints, Mask, Table
@@ -73,6 +73,12 @@ class Transfer:
     def is_receiving(self) -> bool:
         """Whether a pull is under way on a link that is up, and so has deadlines of its own."""
         return any(link.is_pulling for link in self._links)
+
+    def is_unmoved(self) -> bool:
+        """On the worker: whether the tensors are where they were checked, or have those values."""
+        live = self._gate.live
+        is_in_place = live is None or live.generation == self.generation
+        return is_in_place or audit(self.tracks, self._gate.backends)
 
     def aim(self, target: Version) -> None:
         self.target = target
