@@ -82,28 +82,15 @@ __m256i load_odd(const void* at) {
     return _mm256_castps_si256(_mm256_movehdup_ps(_mm256_loadu_ps(static_cast<const float*>(at))));
 }
 
-u64 sum_lanes(__m256i v) { return u64(v[0]) + u64(v[1]) + u64(v[2]) + u64(v[3]); }
+using Vector = u64 __attribute__((vector_size(32)));
 
-template <int SHARE>
-Sums tile_sums(const u8* tile, Lookahead& lookahead) {
-    constexpr int BLOCK = SHARE * Lookahead::STEP / 4;
-    Lookahead ahead = lookahead;
-    __m256i sums[2] = {};
-    for (int line = 0; line < TILE_WORDS; line += BLOCK) {
-        ahead.request();
-        for (int j = line; j < line + BLOCK; j += 8) {
-            const __m256i even = load256(tile + 4 * j), odd = load_odd(tile + 4 * j);
-            for (int s = 0; s < 2; ++s) {
-                const u32* const keys = KEYS.word[s] + j;
-                const __m256i both = _mm256_add_epi64(_mm256_mul_epu32(even, load256(keys)),
-                                                      _mm256_mul_epu32(odd, load_odd(keys)));
-                sums[s] = _mm256_add_epi64(sums[s], both);
-            }
-        }
-    }
-    lookahead = ahead;
-    return {sum_lanes(sums[0]), sum_lanes(sums[1])};
+// Each lane has the products of two pairs of words, added up.
+Vector word_products(const void* a, const void* b) {
+    const __m256i even = _mm256_mul_epu32(load256(a), load256(b));
+    return Vector(even) + Vector(_mm256_mul_epu32(load_odd(a), load_odd(b)));
 }
+
+#include "tiles.inc"
 
 // One bit for each of 64 elements, set where they are equal.
 template <class T>

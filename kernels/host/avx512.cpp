@@ -128,32 +128,15 @@ __m512i load_odd(const void* at) {
     return _mm512_castps_si512(_mm512_movehdup_ps(_mm512_loadu_ps(at)));
 }
 
-u64 sum_lanes(__m512i lanes) {
-    lanes = _mm512_add_epi64(lanes, _mm512_alignr_epi64(lanes, lanes, 4));
-    lanes = _mm512_add_epi64(lanes, _mm512_alignr_epi64(lanes, lanes, 2));
-    return u64(lanes[0]) + u64(lanes[1]);
+using Vector = u64 __attribute__((vector_size(64)));
+
+// Each lane has the products of two pairs of words, added up.
+Vector word_products(const void* a, const void* b) {
+    const __m512i even = _mm512_mul_epu32(load512(a), load512(b));
+    return Vector(even) + Vector(_mm512_mul_epu32(load_odd(a), load_odd(b)));
 }
 
-template <int SHARE>
-Sums tile_sums(const u8* tile, Lookahead& lookahead) {
-    constexpr int BLOCK = SHARE * Lookahead::STEP / 4;
-    Lookahead ahead = lookahead;
-    __m512i sums[2] = {};
-    for (int line = 0; line < TILE_WORDS; line += BLOCK) {
-        ahead.request();
-        for (int j = line; j < line + BLOCK; j += 16) {
-            const __m512i even = load512(tile + 4 * j), odd = load_odd(tile + 4 * j);
-            for (int s = 0; s < 2; ++s) {
-                const u32* const keys = KEYS.word[s] + j;
-                const __m512i both = _mm512_add_epi64(_mm512_mul_epu32(even, load512(keys)),
-                                                      _mm512_mul_epu32(odd, load_odd(keys)));
-                sums[s] = _mm512_add_epi64(sums[s], both);
-            }
-        }
-    }
-    lookahead = ahead;
-    return {sum_lanes(sums[0]), sum_lanes(sums[1])};
-}
+#include "tiles.inc"
 
 // Appends the lanes of `old` that differ from `now`, and returns their mask.
 template <class T>
