@@ -146,6 +146,22 @@ def test_a_write_between_stage_and_commit_is_never_taken_for_a_version(pair):
     assert_same(engine, trainer)
 
 
+def test_a_tensor_replaced_by_other_values_after_staging_is_not_written(pair):
+    trainer, engine, publisher, subscriber = pair
+    step(trainer, 1)
+    publisher.publish()
+    staged = subscriber.stage(TIMEOUT)
+    engine["embed"] = engine["embed"].clone()
+    engine["embed"][0] += 1
+    before = clone(engine)
+    with pytest.raises(sparsesync.CommitError, match=r"replaced with other values.*not ready"):
+        staged.commit()
+    assert subscriber.version is None
+    assert_same(engine, before)
+    assert subscriber.update(TIMEOUT) == 2
+    assert_same(engine, trainer)
+
+
 def test_a_write_while_staging_waits_for_its_next_call_is_caught(pair, monkeypatch):
     trainer, engine, publisher, subscriber = pair
     member = subscriber._rank.follower.member
