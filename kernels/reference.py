@@ -11,33 +11,14 @@ import torch
 
 from sparsesync.kernels import reference_codec as codec
 from sparsesync.kernels.format import RECORD, Digests, Form, Sums, aligned, element_of, fold
+from sparsesync.kernels.host_memory import HostMemory
 from sparsesync.kernels.interface import UNLISTED, Changes, Logs, Selection, Unpacked
 from sparsesync.kernels.reference_codec import Bits
 from sparsesync.kernels.views import CASTS, Ints, Table, Views, starts_of
 
 
-class ReferenceKernels:
+class ReferenceKernels(HostMemory):
     name = "reference"
-    device = torch.device("cpu")
-
-    def follow(self, event: torch.cuda.Event | None) -> None:
-        if event is not None:
-            event.synchronize()
-
-    def empty(self, nbytes: int, *, host: bool = False) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8)
-
-    def load(self, width: int) -> None:
-        pass
-
-    def reserve(self, nbytes: int) -> None:
-        pass
-
-    def free_bytes(self) -> int | None:
-        return None
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
 
     def digest(self, views: Views) -> Digests:
         sums = [codec.sums_of(_read(views, i)) for i in range(len(views))]

@@ -10,6 +10,7 @@ import torch
 
 from sparsesync.kernels.format import RECORD, Digests, Sums, element_of
 from sparsesync.kernels.host import _native
+from sparsesync.kernels.host_memory import HostMemory
 from sparsesync.kernels.interface import OVERLAY, Changes, Logs, Selection, Unpacked
 from sparsesync.kernels.views import CASTS, SEGMENT, SPAN, Ints, Table, Views, starts_of
 
@@ -22,10 +23,8 @@ def instruction_sets() -> list[str]:
     return _native.instruction_sets()
 
 
-class HostKernels:
+class HostKernels(HostMemory):
     """With `threads=None`, each call uses up to `torch.get_num_threads()` threads."""
-
-    device = _CPU
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         if threads is not None and threads < 1:
@@ -38,25 +37,6 @@ class HostKernels:
     @property
     def threads(self) -> int:
         return self._threads or torch.get_num_threads()
-
-    def follow(self, event: torch.cuda.Event | None) -> None:
-        if event is not None:
-            event.synchronize()
-
-    def empty(self, nbytes: int, *, host: bool = False) -> torch.Tensor:
-        return torch.empty(nbytes, dtype=torch.uint8, device=_CPU)
-
-    def load(self, width: int) -> None:
-        pass
-
-    def reserve(self, nbytes: int) -> None:
-        pass
-
-    def free_bytes(self) -> int | None:
-        return None
-
-    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
 
     def digest(self, views: Views) -> Digests:
         digests = np.empty(len(views), np.uint64)
