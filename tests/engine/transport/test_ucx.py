@@ -182,7 +182,7 @@ async def test_an_idle_driver_hardly_polls_and_still_sends(kind, waiting, monkey
 
 def test_the_process_is_left_as_it_was_and_exits_cleanly():
     script = """
-        import asyncio, logging, os, threading, torch, uvloop
+        import asyncio, atexit, logging, os, threading, torch, uvloop
         from support.lanes import join, transport_of
 
         def state():
@@ -200,8 +200,13 @@ def test_the_process_is_left_as_it_was_and_exits_cleanly():
                 await waiting
 
         before, ready = state(), threading.Event()
-        work = leave_open("ucx-shm", "nixl-shm")
-        threading.Thread(target=uvloop.run, args=(work,), daemon=True).start()
+        loop = uvloop.new_event_loop()
+        work = loop.create_task(leave_open("ucx-shm", "nixl-shm"))
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        # As the library's does, the loop stops at exit: uvloop cannot outlive the interpreter.
+        atexit.register(thread.join)
+        atexit.register(loop.call_soon_threadsafe, loop.stop)
         assert ready.wait(60)
         assert state() == before
     """
