@@ -22,7 +22,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import astuple
+from dataclasses import asdict
 from statistics import median
 from typing import Any
 
@@ -41,7 +41,7 @@ Usage = dict[str, float]
 RoundUsage = dict[str, tuple[Usage, Usage]]
 
 #: The tiny model's streams, or its subscribers, when their cost is the question.
-MANY = 9
+MANY, FEW = 9, 3
 TINY_ELEMENTS = 4096
 #: The small part of a step is its changes to one element in so many.
 THINNING = 16
@@ -170,6 +170,7 @@ class Calibration(ExitStack):
         one = _tiny(device, rounds)
         calls = _tiny(device, rounds, streams=MANY)
         links = _tiny(device, rounds, engines=MANY)
+        sends = _tiny(device, rounds, streams=MANY, engines=FEW)
         update = _tiny(device, rounds, tensors=len(steps.live.specs))
 
         def each(many: Usage, key: str) -> float:
@@ -177,15 +178,19 @@ class Calibration(ExitStack):
 
         #: By stage, the part of a call's cost that lies within its span.
         self._within_s = {stage: each(calls, stage) for stage in STAGES}
-        trainer_call, engine_call = each(calls, "trainer"), each(calls, "engines")
-        link = each(links, "trainer")
+        # A further stream and a further engine each bring a send. Both at once bring their product.
+        further_engine = (sends["trainer"] - calls["trainer"]) / (FEW - 1)
+        send = max(further_engine - each(links, "trainer"), 0.0) / (MANY - 1)
+        trainer_call, link = (max(each(many, "trainer") - send, 0.0) for many in (calls, links))
+        engine_call = each(calls, "engines")
         #: The rest of Python's costs.
         self._between = Overheads(
-            trainer_update_s=max(update["trainer"] - trainer_call - link, 0.0),
+            trainer_update_s=max(update["trainer"] - trainer_call - link - send, 0.0),
             trainer_call_s=trainer_call,
             engine_update_s=max(update["engines"] - engine_call - link, 0.0),
             engine_call_s=engine_call,
             link_s=link,
+            send_s=send,
         )
         engines = [shards.owned(shards.tensor_parallel(steps.live, 0, cut)) for cut in CUTS]
         self._ends = self.enter_context(
@@ -249,17 +254,17 @@ class Calibration(ExitStack):
                 for key in large
                 if key != "changed"
             }
-        update, call, engine_update, engine_call, link = astuple(self._between)
-        call += self._within_s["capture"] + self._within_s["pack"]
-        engine_call += self._within_s["unpack"] + self._within_s["commit"]
-        overheads = (slowdown * cost for cost in (update, call, engine_update, engine_call, link))
-        return DeviceCosts(self._steps.live.buffer.device.type, costs, Overheads(*overheads))
+        python = asdict(self._between)
+        python["trainer_call_s"] += self._within_s["capture"] + self._within_s["pack"]
+        python["engine_call_s"] += self._within_s["unpack"] + self._within_s["commit"]
+        overheads = Overheads(**{name: slowdown * seconds for name, seconds in python.items()})
+        return DeviceCosts(self._steps.live.buffer.device.type, costs, overheads)
 
     def _slowdown(self, usage: Usage) -> float:
         """How many times as long Python took in this sync as the tiny models would have it."""
         tiny = self._between
         expected_s = tiny.trainer_update_s + len(CUTS) * (tiny.engine_update_s + 2 * tiny.link_s)
-        expected_s += usage["pack calls"] * (tiny.trainer_call_s + tiny.engine_call_s)
+        expected_s += usage["pack calls"] * (tiny.trainer_call_s + tiny.send_s + tiny.engine_call_s)
         found_s = usage["between kernels"] - self._socket_s * usage["all wire_bytes"]
         return max(found_s / expected_s, 1.0) if expected_s else 1.0
 

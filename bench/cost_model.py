@@ -50,12 +50,14 @@ class Overheads:
     """Seconds of Python, and of waiting for the device, that do not follow the model's size."""
 
     trainer_update_s: float = 0.0
-    #: To compare, pack and send one batch.
+    #: To compare and pack one batch.
     trainer_call_s: float = 0.0
     engine_update_s: float = 0.0
     engine_call_s: float = 0.0
     #: For one pull, at each end.
     link_s: float = 0.0
+    #: To send what one call packed to one engine.
+    send_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,7 @@ class _Pipeline:
 
         pack = self._packs[pool.form, pool.ranks]
         seconds = processes * trainer.device.overheads.link_s
+        seconds += pool.engines * self._calls(pool.ranks) * trainer.device.overheads.send_s
         seconds += pool.engines * sockets_s(trainer.device) / trainer.ranks
         sent = self._add(seconds, pack, self._python)
         seconds, name = self._narrowest(number)

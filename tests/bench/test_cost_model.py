@@ -63,6 +63,12 @@ def test_an_engine_unpacks_what_one_link_brought_while_it_receives_from_the_next
     assert found.seconds == pytest.approx(1, rel=0.02)
 
 
+def test_engines_share_a_call_but_not_its_send():
+    trainer = ModelledTrainer(device("cuda", Overheads(trainer_call_s=1, send_s=0.1)))
+    found = [predict(trainer, ModelledPool(None, engines=count))[0].seconds for count in (1, 20)]
+    assert found == pytest.approx([1.1, 3])
+
+
 def test_a_sharded_engine_pays_a_round_trip_for_each_ballot():
     pools = (ModelledPool(None, round_trip_s=1, ranks=ranks) for ranks in (1, 8))
     assert [one.seconds for one in predict(ModelledTrainer(device()), *pools)] == [2, 5]
