@@ -19,10 +19,11 @@ import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -33,7 +34,12 @@ from sparsesync.bench import shards
 from sparsesync.bench.cost_model import FORMS, STAGES, DeviceCosts, Overheads
 from sparsesync.bench.trials import Steps
 from sparsesync.bench.world import TIMEOUT_S
+from sparsesync.control.net.access import Access
+from sparsesync.control.net.channel import Listener
+from sparsesync.control.net.hub import listen_alone
 from sparsesync.engine import trace
+from sparsesync.engine.runtime import Runtime
+from sparsesync.engine.settings import PEER_TIMEOUT_S
 
 #: What one sync took, by name: see `_InTurns.sync`.
 Usage = dict[str, float]
@@ -53,17 +59,36 @@ STEADY_PUBLISHER: dict[str, Any] = {"transport": "tcp", "history_size": 0}
 STEADY_SUBSCRIBER: dict[str, Any] = {"transport": "tcp", "trail_size": 0}
 
 
+@contextmanager
+def _coordinator() -> Iterator[tuple[str, Callable[[], float]]]:
+    """Its address and its CPU clock. On a thread of its own, it is not taken for a link's cost."""
+    runtime = Runtime("coordinator")
+
+    async def listen() -> tuple[Listener, int]:
+        listener = await listen_alone("127.0.0.1:0", Access.of(None), PEER_TIMEOUT_S)
+        return listener, time.pthread_getcpuclockid(threading.get_ident())
+
+    listener, clock = runtime.call(listen).result()
+    try:
+        yield listener.address, partial(time.clock_gettime, clock)
+    finally:
+        runtime.close(listener.close)
+
+
 class _InTurns(ExitStack):
     """A publisher, and subscribers that take each of its updates one after another."""
 
     def __init__(self, weights: Mapping[str, Any], engines: Sequence[Mapping[str, Any]]) -> None:
         super().__init__()
-        others = set(threading.enumerate())
         with ExitStack() as stack:
-            self._publisher = stack.enter_context(sparsesync.Publisher(weights, **STEADY_PUBLISHER))
+            address, self._coordinator_s = stack.enter_context(_coordinator())
+            others = set(threading.enumerate())
+            self._publisher = stack.enter_context(
+                sparsesync.Publisher(weights, coordinator=address, **STEADY_PUBLISHER)
+            )
 
             def subscriber(held: Mapping[str, Any]) -> sparsesync.Subscriber:
-                return sparsesync.Subscriber(held, self._publisher.address, **STEADY_SUBSCRIBER)
+                return sparsesync.Subscriber(held, address, **STEADY_SUBSCRIBER)
 
             with subscriber(engines[0]) as first:  # Threads start when they are first needed.
                 first.connect(TIMEOUT_S)
@@ -78,6 +103,7 @@ class _InTurns(ExitStack):
         self._publisher.configure(encoding=form, depth=1)
         usage = defaultdict[str, float](float)
         began_s, used_s, trainer_s = time.monotonic(), time.process_time(), self._trainer_cpu_s()
+        coordinator_s = self._coordinator_s()
         with trace.recording() as events:
             update = self._publisher.publish()
             for turn, subscriber in enumerate(self._subscribers):
@@ -89,10 +115,13 @@ class _InTurns(ExitStack):
                         usage[f"{name} calls"] += 1
             report = update.wait(TIMEOUT_S, quorum=len(self._subscribers))
         trainer_s = self._trainer_cpu_s() - trainer_s
+        coordinator_s = self._coordinator_s() - coordinator_s
+        engines_s = time.process_time() - used_s - trainer_s - coordinator_s
         return usage | {
             "between kernels": time.monotonic() - began_s - sum(usage[name] for name in STAGES),
             "trainer": trainer_s - usage["capture"] - usage["pack"],
-            "engines": time.process_time() - used_s - trainer_s - usage["unpack"] - usage["commit"],
+            "engines": engines_s - usage["unpack"] - usage["commit"],
+            "coordinator": coordinator_s,
             "changed": report.changed,
             "wire_bytes": report.wire_bytes[self._subscribers[0].name],
             "all wire_bytes": sum(report.wire_bytes.values()),
@@ -107,27 +136,35 @@ def _medians(samples: Sequence[Usage]) -> Usage:
     return {key: median(sample.get(key, 0.0) for sample in samples) for key in samples[0]}
 
 
-def _tiny(
-    device: torch.device, rounds: int, *, streams: int = 1, engines: int = 1, tensors: int = 1
-) -> Usage:
+def _tiny_model(device: torch.device, streams: int, tensors: int) -> dict[str, torch.Tensor]:
     """A tensor with two names has a stream to itself, and so its own calls."""
+    small = torch.ones(tensors, 8, dtype=torch.bfloat16, device=device)
+    model = {f"small.{number}": row for number, row in enumerate(small)}
+    for number in range(streams):
+        model[f"{number}"] = torch.randn(TINY_ELEMENTS, device=device).bfloat16()
+        if number:
+            model[f"{number}.tied"] = model[f"{number}"]
+    return model
 
-    def model() -> dict[str, torch.Tensor]:
-        parts = torch.ones(tensors, 8, dtype=torch.bfloat16, device=device).unbind()
-        made = {f"small.{number}": part for number, part in enumerate(parts)}
-        for number in range(streams):
-            made[f"{number}"] = torch.randn(TINY_ELEMENTS, device=device).bfloat16()
-            if number:
-                made[f"{number}.tied"] = made[f"{number}"]
-        return made
 
-    weights, samples = model(), []
-    with _InTurns(weights, [model() for _ in range(engines)]) as ends:
-        for _ in range(1 + 3 * rounds):
-            for number in range(streams):
-                weights[f"{number}"].view(torch.int16)[::100] ^= 1
-            samples.append(ends.sync())
-    return _medians(samples[1:])
+def _tiny_syncs(device: torch.device, rounds: int, *cases: tuple[int, int, int]) -> list[Usage]:
+    """For each case of so many streams, engines and further tensors. The cases take turns."""
+    with ExitStack() as stack:
+
+        def prepare(streams: int, engines: int, tensors: int) -> Callable[[], Usage]:
+            weights, *theirs = (_tiny_model(device, streams, tensors) for _ in range(1 + engines))
+            ends = stack.enter_context(_InTurns(weights, theirs))
+
+            def sync() -> Usage:
+                for number in range(streams):
+                    weights[f"{number}"].view(torch.int16)[::100] ^= 1
+                return ends.sync()
+
+            return sync
+
+        syncs = [prepare(*case) for case in cases]
+        samples = [[sync() for sync in syncs] for _ in range(1 + 3 * rounds)]
+    return [_medians(of_case) for of_case in zip(*samples[1:], strict=True)]
 
 
 def _socket_s() -> float:
@@ -167,11 +204,8 @@ class Calibration(ExitStack):
         self._steps, device = steps, steps.live.buffer.device
         self._rounds, self._efficiencies = list[RoundUsage](), list[float]()
         self._socket_s = _socket_s()
-        one = _tiny(device, rounds)
-        calls = _tiny(device, rounds, streams=MANY)
-        links = _tiny(device, rounds, engines=MANY)
-        sends = _tiny(device, rounds, streams=MANY, engines=FEW)
-        update = _tiny(device, rounds, tensors=len(steps.live.specs))
+        cases = (1, 1, 0), (MANY, 1, 0), (1, MANY, 0), (MANY, FEW, 0), (1, 1, len(steps.live.specs))
+        one, calls, links, sends, update = _tiny_syncs(device, rounds, *cases)
 
         def each(many: Usage, key: str) -> float:
             return max(many[key] - one[key], 0.0) / (MANY - 1)
@@ -191,6 +225,7 @@ class Calibration(ExitStack):
             engine_call_s=engine_call,
             link_s=link,
             send_s=send,
+            coordinator_s=each(links, "coordinator"),
         )
         engines = [shards.owned(shards.tensor_parallel(steps.live, 0, cut)) for cut in CUTS]
         self._ends = self.enter_context(
@@ -265,6 +300,7 @@ class Calibration(ExitStack):
         tiny = self._between
         expected_s = tiny.trainer_update_s + len(CUTS) * (tiny.engine_update_s + 2 * tiny.link_s)
         expected_s += usage["pack calls"] * (tiny.trainer_call_s + tiny.send_s + tiny.engine_call_s)
+        expected_s += (1 + len(CUTS)) * tiny.coordinator_s
         found_s = usage["between kernels"] - self._socket_s * usage["all wire_bytes"]
         return max(found_s / expected_s, 1.0) if expected_s else 1.0
 

@@ -58,6 +58,8 @@ class Overheads:
     link_s: float = 0.0
     #: To send what one call packed to one engine.
     send_s: float = 0.0
+    #: At the coordinator, for each rank of the trainer or of an engine.
+    coordinator_s: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,9 @@ class _Resource:
     #: How many threads in the whole cluster it stands for. A link needs none.
     threads: int
     pool: int | None = None
+
+
+_COORDINATOR = _Resource("the coordinator", 1)
 
 
 @dataclass(eq=False)
@@ -232,10 +237,14 @@ class _Pipeline:
             return 0.0 if pool.rdma else end.cost(pool.form, "host", *self._size) / 2
 
         pack = self._packs[pool.form, pool.ranks]
+        # A rank's ballots are as many messages again, for it and for the coordinator.
+        votes = pool.ranks > 1
+        members = trainer.ranks / len(self._pools) + processes * (1 + votes)
+        told = self._add(members * trainer.device.overheads.coordinator_s, pack, _COORDINATOR)
         seconds = processes * trainer.device.overheads.link_s
         seconds += pool.engines * self._calls(pool.ranks) * trainer.device.overheads.send_s
         seconds += pool.engines * sockets_s(trainer.device) / trainer.ranks
-        sent = self._add(seconds, pack, self._python)
+        sent = self._add(seconds, told, self._python)
         seconds, name = self._narrowest(number)
         carried = self._add(seconds, sent, _Resource(name, 0, number))
 
@@ -246,7 +255,7 @@ class _Pipeline:
         received = self._add(seconds + sockets_s(device) / pool.ranks, carried, python)
         unpacked = self._add(kernels_s("unpack"), received, kernels)
         pack.credits_from.append(unpacked)
-        seconds = kernels_s("commit") + overheads.engine_update_s
+        seconds = kernels_s("commit") + overheads.engine_update_s + votes * overheads.coordinator_s
         return self._add(seconds, unpacked, kernels, waits=True)
 
     def _narrowest(self, number: int) -> tuple[float, str]:

@@ -69,6 +69,12 @@ def test_engines_share_a_call_but_not_its_send():
     assert found == pytest.approx([1.1, 3])
 
 
+def test_one_coordinator_serves_every_rank_and_every_ballot():
+    trainer = ModelledTrainer(device("cuda", Overheads(coordinator_s=0.01)), 100)
+    (found,) = predict(trainer, ModelledPool(None, engines=5, ranks=10))
+    assert (found.seconds, found.bottleneck) == (pytest.approx(2.01), "the coordinator")
+
+
 def test_a_sharded_engine_pays_a_round_trip_for_each_ballot():
     pools = (ModelledPool(None, round_trip_s=1, ranks=ranks) for ranks in (1, 8))
     assert [one.seconds for one in predict(ModelledTrainer(device()), *pools)] == [2, 5]
