@@ -301,7 +301,9 @@ class Calibration(ExitStack):
         expected_s = tiny.trainer_update_s + len(CUTS) * (tiny.engine_update_s + 2 * tiny.link_s)
         expected_s += usage["pack calls"] * (tiny.trainer_call_s + tiny.send_s + tiny.engine_call_s)
         expected_s += (1 + len(CUTS)) * tiny.coordinator_s
-        found_s = usage["between kernels"] - self._socket_s * usage["all wire_bytes"]
+        # The clock also counts idle waits, and the CPU time a kernel's further threads.
+        used_s = usage["trainer"] + usage["engines"] + usage["coordinator"]
+        found_s = min(usage["between kernels"], used_s) - self._socket_s * usage["all wire_bytes"]
         return max(found_s / expected_s, 1.0) if expected_s else 1.0
 
     def _measures(self, usage: Usage, slowdown: float) -> Usage:
