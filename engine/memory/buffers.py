@@ -35,12 +35,19 @@ MAX_CACHED = 256
 #: How often a full device is asked again while a stalled link holds the last slab.
 RETRY_S = 1.0
 
+_abandoned: set[torch.UntypedStorage] = set()
+
 
 def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
     """Bytes that a transport can move in place. Raises OutOfMemory."""
     if device.type == "cuda":
         return block(device, nbytes)
     return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def abandon(buffer: torch.Tensor) -> None:
+    """A transfer that never ended may still write here, so it is never freed or received into."""
+    _abandoned.add(buffer.untyped_storage())
 
 
 @dataclass(frozen=True)
@@ -232,5 +239,6 @@ class ReceivePool:
         return buffer
 
     def release(self, buffer: torch.Tensor) -> None:
-        self._free[buffer.device].append(buffer)
+        if buffer.untyped_storage() not in _abandoned:
+            self._free[buffer.device].append(buffer)
         self._turns[buffer.device].release()

@@ -22,7 +22,7 @@ import torch
 
 from sparsesync.control.errors import TransportError
 from sparsesync.engine.transport.nixl import library
-from sparsesync.engine.transport.nixl.inner_ucx import Knock, TrialMove
+from sparsesync.engine.transport.nixl.inner_ucx import Knock, TrialMove, Visitor
 from sparsesync.engine.transport.nixl.keys import Key, Loans
 from sparsesync.engine.transport.polling import Polled, Poller
 from sparsesync.engine.transport.ucx import process, strangers
@@ -31,11 +31,14 @@ MOST_KEYS = 64
 
 _NAME_BYTES = 24  # UCX cuts longer names short.
 _METADATA_HEAD = b"nixlSerDes|Agent" + _NAME_BYTES.to_bytes(8, "little")
-_SETTINGS = {
+#: These keep a late write out of a buffer that is in use again, so no variable may change them.
+_SAFEGUARDS = {
     # UCX's own cache would keep a key valid after its buffer has been deregistered.
     "RCACHE_ENABLE": "n",
     # TCP's own writes bypass the endpoint, so failing that would not stop them.
     "TCP_PUT_ENABLE": "n",
+}
+_SETTINGS = {
     # This is how UCX finds that a lane has gone, and closes the sockets that it used.
     "KEEPALIVE_INTERVAL": "2s",
     # NIXL would register GPU memory only with the nearest NICs, whose rail a peer may not be on.
@@ -69,9 +72,9 @@ class Agent:
         self.loans = Loans(self._revoke)
         #: By a lane's name: what to call when its peer knocks.
         self._doors: dict[bytes, Callable[[], None]] = {}
-        #: The name that each peer's endpoint gave. UCX frees these itself, and reuses addresses.
-        self._visitors: dict[int, bytes] = {}
-        self._knocks: deque[tuple[bytes, int]] = deque()
+        #: By a lane's name: the last endpoint that gave it.
+        self._visitors: dict[bytes, Visitor] = {}
+        self._knocks: deque[tuple[bytes, Visitor]] = deque()
         knocks = self._knocks
         self._ear = self._ucx.hear_knocks(self._worker, lambda *knock: knocks.append(knock))
         #: Called after each progress. Each says whether it is still waiting, and is dropped if not.
@@ -126,13 +129,14 @@ class Agent:
         self._agent = None
 
     def _start(self, settings: Mapping[str, str], variables: Mapping[str, str]) -> Any:
-        settings = {**_SETTINGS, **settings}
+        settings = {**_SETTINGS, **settings, **_SAFEGUARDS}
         # NIXL cuts its list of settings at every comma, so lists must go by the environment.
         lists = {f"UCX_{name}": value for name, value in settings.items() if "," in value}
         others = ",".join(f"{name}={value}" for name, value in settings.items() if "," not in value)
         configuration = self._bindings.nixlAgentConfig()
         configuration.useProgThread = configuration.useListenThread = False
-        with process.variables({**lists, **variables}):
+        hidden = [f"UCX_{name}" for name in _SAFEGUARDS]  # NIXL lets any variable win.
+        with process.variables({**lists, **variables}, hidden):
             agent = self._bindings.nixlAgent(self._name, configuration)
             agent.createBackend("UCX", {"engine_config": others})
         return agent
@@ -164,18 +168,16 @@ class Agent:
 
     def _answer_knocks(self) -> None:
         while self._knocks:
-            name, endpoint = self._knocks.popleft()
-            self._visitors.pop(endpoint, None)
+            name, visitor = self._knocks.popleft()
             if name in self._doors:
                 self._drop_visitor(name)
-                self._visitors[endpoint] = name
+                self._visitors[name] = visitor
                 self._doors[name]()
 
     def _drop_visitor(self, name: bytes) -> None:
-        for endpoint in [found for found, given in self._visitors.items() if given == name]:
-            del self._visitors[endpoint]
-            if endpoint in self._ucx.endpoints(self._name):
-                self._fail(endpoint)
+        visitor = self._visitors.pop(name, None)
+        if visitor is not None and self._ucx.is_alive(self._name, visitor):
+            self._fail(visitor.endpoint)
 
     def _fail(self, endpoint: int) -> None:
         self._ucx.fail(endpoint)
@@ -216,7 +218,6 @@ class LaneEndpoint:
             before = agent._ucx.endpoints(agent._name)
             self._load(key)
             (self._endpoint,) = agent._ucx.endpoints(agent._name) - before
-        agent._visitors.pop(self._endpoint, None)
 
     def knock(self, name: bytes) -> Pending:
         return Knock(self._owner._ucx, self._endpoint, name)

@@ -8,8 +8,10 @@ in its in-process file tree. One call here is not in UCX's public API, so NIXL's
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int8, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,20 @@ _HAS_ENDPOINT = 1  # ucp_am_recv_attr_t
 _ID_AND_CALLBACK = 0b101  # ucp_am_handler_param_field
 _KNOCK = 31  # The number of our one active message. NIXL's own count from 0.
 _INFO_STRING_AND_SIZE = 0b11  # ucp_req_attr_field
+#: The flag for the user's data, and which 64-bit word holds it.
+_SET_MARK, _SET_MARK_AT = 1 << 3, 5  # ucp_ep_params_t
+_GET_MARK, _GET_MARK_AT = 1 << 4, 40  # ucp_ep_attr_t
+
+_marks = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class Visitor:
+    """An endpoint that a peer made. UCX frees these itself, and reuses their addresses."""
+
+    endpoint: int
+    #: Written into the endpoint, to tell it from a later one at that address.
+    mark: int
 
 
 class _Handler(ctypes.Structure):
@@ -75,12 +91,19 @@ class InnerUcx:
         """At the next progress, end its requests as a peer's death would, and drop the peer's."""
         self._set_failed(c_void_p(endpoint), c_uint64(0), c_int8(_CANCELLED))
 
-    def hear_knocks(self, worker: c_void_p, hear: Callable[[bytes, int], None]) -> object:
-        """Have `hear` told the name and the endpoint of each `Knock`. Keep the result alive."""
+    def is_alive(self, agent: str, visitor: Visitor) -> bool:
+        if visitor.endpoint not in self.endpoints(agent):
+            return False
+        attributes = (c_uint64 * 64)(_GET_MARK)
+        self.ucp.ucp_ep_query(c_void_p(visitor.endpoint), attributes)
+        return bool(attributes[_GET_MARK_AT] == visitor.mark)
+
+    def hear_knocks(self, worker: c_void_p, hear: Callable[[bytes, Visitor], None]) -> object:
+        """Have `hear` told the name and the sender of each `Knock`. Keep the result alive."""
 
         def on_message(_: int, name: int, length: int, __: int, ___: int, more: Any) -> int:
             if more[0] & _HAS_ENDPOINT:
-                hear(ctypes.string_at(name, length), more[1])
+                hear(ctypes.string_at(name, length), self._mark(more[1]))
             return 0
 
         callback = _ON_MESSAGE(on_message)
@@ -91,6 +114,12 @@ class InnerUcx:
     def check(self, status: int) -> None:
         if status:
             raise TransportError(f"UCX: {self.ucs.ucs_status_string(status).decode()}")
+
+    def _mark(self, endpoint: int) -> Visitor:
+        parameters = (c_uint64 * 64)(_SET_MARK)
+        parameters[_SET_MARK_AT] = mark = next(_marks)
+        self.ucp.ucp_ep_modify_nb(c_void_p(endpoint), parameters)
+        return Visitor(endpoint, mark)
 
     def _list(self, path: str) -> list[bytes]:
         # UCX holds a spin lock meanwhile. Had another thread the GIL, it could spin on that lock

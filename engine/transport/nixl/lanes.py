@@ -28,6 +28,7 @@ from sparsesync.control.core.wire import message
 from sparsesync.control.errors import TransportError
 from sparsesync.control.net.channel import Channel
 from sparsesync.control.tasks import finished
+from sparsesync.engine.memory.buffers import abandon
 from sparsesync.engine.transport.interface import Route, check_call
 from sparsesync.engine.transport.nixl.agent import Agent, LaneEndpoint, Pending
 from sparsesync.engine.transport.nixl.inner_ucx import TrialMove
@@ -41,7 +42,7 @@ CLOSE_S = 5.0
 MOST_LENT = 1024
 DOOR_BYTES = 16
 
-_abandoned: list[object] = []  # Of transfers that never ended: their memory must not be reused.
+_unended_knocks: list[Pending | None] = []  # UCX may still read their names.
 
 
 @message(14)
@@ -288,7 +289,9 @@ class MovingEnd(_End):
             if time.monotonic() < self._give_up_s:
                 return True
             logger.warning("NIXL kept %d buffers of a closed lane", len(self._calls))
-            _abandoned.extend([self._knock, *(call.buffer for call in self._calls)])
+            for call in self._calls:
+                abandon(call.buffer)
+            _unended_knocks.append(self._knock)
             self._knock = None
         self._disconnect()
         super()._wind_up()

@@ -29,6 +29,7 @@ from typing import Any
 import torch
 
 from sparsesync.control.errors import TransportError, printable
+from sparsesync.engine.memory.buffers import abandon
 from sparsesync.engine.transport.polling import TICK_S, Polled, Poller
 from sparsesync.engine.transport.ucx import library, process, strangers
 from sparsesync.engine.transport.ucx.route import resources_of
@@ -41,9 +42,7 @@ NO_PATH = "UCX has no path to the peer: do the two share a fabric, or a network 
 IN_PLACE_BYTES = 8192
 
 _MEMORY_EVENTS = 0b11 << 16 | 0b11 << 20  # UCM_EVENT_VM_* and UCM_EVENT_MEM_TYPE_*
-_abandoned: list[
-    _PendingRequest
-] = []  # Requests that UCX never completed: their buffers must not move.
+_abandoned: list[_PendingRequest] = []  # UCX never completed these.
 _watched: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
 
@@ -326,6 +325,7 @@ class Endpoint:
         if self._requests and time.monotonic() > self._give_up_at:
             logger.warning("UCX kept %d buffers of a closed lane", len(self._requests))
             for request in self._requests:
+                abandon(request.buffer)
                 request.done.set_result(self.failure)
             _abandoned.extend(self._requests)
             self._requests.clear()

@@ -16,7 +16,7 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,9 +40,13 @@ _started_in: int | None = None
 
 
 @contextlib.contextmanager
-def variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Set those that the user has not. Afterwards no new UCX_* is left to pass for the user's."""
+def variables(values: Mapping[str, str], hidden: Iterable[str] = ()) -> Iterator[None]:
+    """Set those that the user has not. Afterwards no new UCX_* is left to pass for the user's.
+
+    Those named in `hidden` are unset meanwhile.
+    """
     with _environment:
+        users = {name: os.environ.pop(name) for name in hidden if name in os.environ}
         before = set(os.environ)
         os.environ.update({name: value for name, value in values.items() if name not in before})
         try:
@@ -51,6 +55,7 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
             for name in set(os.environ) - before:
                 if name in values or name.startswith("UCX_"):
                     del os.environ[name]
+            os.environ.update(users)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import mmap
+import os
 import weakref
 from dataclasses import replace
 from unittest import mock
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 from sparsesync.control.errors import TransportError
+from sparsesync.engine.memory.buffers import ReceivePool
 from sparsesync.engine.transport.nixl import agent, library
 from sparsesync.engine.transport.nixl.keys import Key, Loans
 from sparsesync.engine.transport.nixl.lanes import Intact, LendingEnd, Lent
@@ -163,6 +166,81 @@ async def test_a_write_that_comes_after_its_lane_has_closed_lands_nowhere(sides)
     with pytest.raises(TransportError, match="it gave up"):
         await receiving
     await move(other, sent, buffer)
+
+
+@pytest.mark.skipif("nixl-tcp" not in lanes.KINDS, reason="it is about TCP")
+async def test_no_variable_lets_a_late_write_land(monkeypatch):
+    monkeypatch.setenv("UCX_TCP_PUT_ENABLE", "y")
+    async with transport_of("nixl-tcp") as publisher, transport_of("nixl-tcp") as subscriber:
+        publisher.moves_cuda = subscriber.moves_cuda = True
+        sender, receiver = ends = await join(publisher, subscriber)
+        buffer, sent = blank(1 << 20), pattern(1 << 20)
+        await move(ends, sent, buffer)
+        key = subscriber._agent.register(buffer.zero_())
+        with unaware(sender):
+            receiver.abort("it gave up")
+            await try_late(sender, receiver, sent, key)
+    assert not buffer.any()
+    assert os.environ["UCX_TCP_PUT_ENABLE"] == "y"
+
+
+@over("sysv-write")
+async def test_the_end_of_a_lane_spares_a_newcomer_whose_endpoint_has_its_old_address(sides):
+    ours, theirs = (side._agent for side in sides)
+    own = theirs._ucx.endpoints(theirs._name)
+
+    def visitors():
+        for _ in range(10):  # UCX takes a few rounds to free an endpoint.
+            theirs._progress()
+        return theirs._ucx.endpoints(theirs._name) - own
+
+    _, receiver = await join(*sides)
+    (address,) = visitors()
+    theirs._fail(address)  # As UCX does when it finds the peer dead, which may be before we do.
+    assert not visitors()
+    key = theirs.register(sides[1]._probe)
+    newcomer = agent.LaneEndpoint(ours, key)
+    write = newcomer.move(pattern(9000), key, key.address, writes=True)
+    while not write.is_done():
+        theirs._progress()
+        await asyncio.sleep(0)
+    assert visitors() == {address}
+    await receiver.close()
+    assert visitors() == {address}
+    newcomer.close()
+
+
+@over("write")
+async def test_a_sender_goes_on_through_the_end_of_another_that_had_the_same_keys(sides):
+    leaving, staying = await join(*sides), await join(*sides, 1)
+    busy, idle, sent = blank(9000), blank(9000), pattern(9000)
+    for ends, buffer in itertools.product((leaving, staying), (busy, idle)):
+        await move(ends, sent, buffer)
+    receiving = asyncio.create_task(staying[1].receive(busy.zero_()))
+    await asyncio.sleep(0)
+    await leaving[1].close()
+    await asyncio.gather(receiving, staying[0].send(sent), move(staying, sent, idle.zero_()))
+    assert torch.equal(busy, sent)
+    await move(staying, sent, busy.zero_())
+    assert registered(sides[1]) == [9000, 9000]
+
+
+@over("cma-read")
+async def test_a_buffer_whose_transfer_never_ends_is_not_received_into_again(sides, monkeypatch):
+    sender, receiver = await join(*sides)
+    stuck = mock.Mock(is_done=lambda: False)
+    monkeypatch.setattr(receiver._connection, "move", lambda *_, **__: stuck)
+    monkeypatch.setattr("sparsesync.engine.transport.nixl.lanes.CLOSE_S", 0)
+    pool = ReceivePool()
+    buffer = await pool.take(torch.device("cpu"), 9000)
+    calls = sender.send(pattern(100)), receiver.receive(buffer[16:116])
+    moving = asyncio.gather(*calls, return_exceptions=True)
+    while not receiver._started:
+        await asyncio.sleep(0)
+    await receiver.close()
+    await moving
+    pool.release(buffer)
+    assert (await pool.take(buffer.device, 9000)).data_ptr() != buffer.data_ptr()
 
 
 @over("sysv-read", "tcp-read")
