@@ -75,14 +75,14 @@ class Encoder:
         kernels = self._backends[part.rewinder.device]
         with self._reading(part):
             steps = self._history.steps
-            for rows, piece in part.cut(self._copiable(part)):
-                ticks, views = found[rows], self._at(piece, target, steps)
+            for rows, subpart in part.cut(self._copiable(part)):
+                ticks, views = found[rows], self._at(subpart, target, steps)
                 ticks[(kernels.digest(views) == digests[:, rows]).any(axis=0)] = target
                 if not search or (ticks != NONE).all():
                     continue
-                views = self._copy(piece, views, _RewindTarget.BASE)
-                for step in reversed(piece.touching([s for s in steps if s.tick <= target])):
-                    lost = piece.undo(kernels, [step], views)
+                views = self._copy(subpart, views, _RewindTarget.BASE)
+                for step in reversed(subpart.touching([s for s in steps if s.tick <= target])):
+                    lost = subpart.undo(kernels, [step], views)
                     equal = (kernels.digest(views) == digests[:, rows]).any(axis=0)
                     ticks[equal & (ticks == NONE)] = step.tick - 1
                     if (lost | (ticks != NONE)).all():
@@ -146,8 +146,8 @@ class Encoder:
         with self._reading(part):
             memory = kernels.empty(part.views.nbytes)
             copy = packed(part.rewinder.dtype, memory, part.views.lengths)
-            for rows, piece in part.cut(self._copiable(part)):
-                kernels.copy(self._at(piece, 0, self._history.steps), copy[rows])
+            for rows, subpart in part.cut(self._copiable(part)):
+                kernels.copy(self._at(subpart, 0, self._history.steps), copy[rows])
         return memory, copy
 
     def _pack(
@@ -162,8 +162,8 @@ class Encoder:
                 runs = self._changes(part, base, target, steps, count, out.nbytes, read)
                 return _write(kernels, runs, form, out)
 
-            def rewound(piece: StreamPart) -> Views:
-                return self._at(piece, target, steps)
+            def rewound(subpart: StreamPart) -> Views:
+                return self._at(subpart, target, steps)
 
             if not is_newest:
                 return packed_by(self._copiable(part), rewound)
@@ -196,10 +196,10 @@ class Encoder:
             # What is merged but does not fit is merged again. Powers of two keep the cuts few.
             fitting = max(room // max(part.listed_bytes(between), 1), 1)
             count = 1 << (fitting.bit_length() - 1) if fitting < count else count
-        for _, piece in part.cut(count):
-            new = read(piece)
-            if touching := piece.touching(between):
-                yield new, piece.changes(self._backends[device], touching, new)
+        for _, subpart in part.cut(count):
+            new = read(subpart)
+            if touching := subpart.touching(between):
+                yield new, subpart.changes(self._backends[device], touching, new)
             else:
                 yield new, Changes.none(len(new), device, 0 if is_known else UNLISTED)
 

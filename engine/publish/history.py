@@ -102,8 +102,8 @@ class History:
             for index, batch in enumerate(baseline.batches):
                 first = next(reads)
                 more = (batch.stop - batch.start - 1) // len(first[1])
-                pieces = itertools.chain([first], itertools.islice(reads, more))
-                self._advance(step, baseline, index, pieces, kernels)
+                stretches = itertools.chain([first], itertools.islice(reads, more))
+                self._advance(step, baseline, index, stretches, kernels)
                 advanced()
         changed, self._changed = self._changed, 0
         return changed
@@ -125,13 +125,13 @@ class History:
         step: HistoryStep,
         baseline: Baseline,
         index: int,
-        pieces: Iterable[tuple[slice, Views]],
+        stretches: Iterable[tuple[slice, Views]],
         kernels: Kernels,
     ) -> Changes:
         with baseline.locks[index], trace.span("capture"):
             logs: list[Changes] = []
             try:
-                for rows, new in pieces:
+                for rows, new in stretches:
                     self._compare(step, baseline, rows, new, kernels, logs)
                 log = logs[0] if len(logs) == 1 else _joined(kernels, logs)
             except BaseException:

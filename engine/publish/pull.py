@@ -158,7 +158,8 @@ class PullHandler:
             bases[bases == NONE] = target
         groups = [(base, part[bases == base]) for base in np.unique(bases)[::-1].tolist()]
         if groups[-1][0] == NONE:
-            groups[-1:] = [(NONE, piece) for _, piece in resources.encoder.fitting(groups[-1][1])]
+            _, dense = groups.pop()
+            groups += [(NONE, subpart) for _, subpart in resources.encoder.fitting(dense)]
         return groups
 
     def _may_be_stored(self, want: Want) -> bool:
