@@ -1,1 +1,1 @@
-"""The trainer's end. Read: rank, capture, history, server, pull, encoder, sender."""
+"""The trainer's end. docs/architecture.md gives the order in which to read it."""

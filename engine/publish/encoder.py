@@ -36,7 +36,10 @@ class _RewindTarget(Enum):
 
 
 class Encoder:
-    """Runs on one worker thread. Its scratch is two buckets per device, or more during a call."""
+    """Runs on one worker thread. It keeps up to a bucket of scratch for each device and use.
+
+    A call may take more. Of that, only the host's copy of live weights outlasts the call.
+    """
 
     def __init__(self, history: History, backends: KernelsByDevice, bucket_bytes: int) -> None:
         self._history, self._backends, self._bucket_bytes = history, backends, bucket_bytes

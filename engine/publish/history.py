@@ -6,7 +6,8 @@ optimizer's writes between two, and its *tick* is its number: 0 is the weights a
 log lists the positions that it changed, with the values that they had before.
 
 Say w[5] is 1 at tick 0, 2 at tick 1 and 3 at tick 2. The baseline holds 3, step 2 logs (5, 2) and
-step 1 logs (5, 1). Laying the logs over a copy, newest first, gives the weights at any tick.
+step 1 logs (5, 1). A subscriber at tick 0 needs (5, 1): merging logs keeps each position's oldest
+value. Laying them over a copy, newest first, gives the weights at any tick. `rewind.py` does both.
 
 A baseline is cut into batches, each with a lock and the tick that it has reached. A capture moves
 them on one by one while readers work on the others, so packing starts before it has ended.

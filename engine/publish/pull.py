@@ -6,11 +6,12 @@ reach it, finds each segment's base, is packed in one call, and leaves in bucket
 batch is packed.
 
 A base is found by version; failing that, by looking for its digests in the history, or in an
-earlier run's store (`past.py`); failing that there is none, and the segment travels dense. So if
-version 7 is pulled by a subscriber that is at 6 but has one damaged segment, that one is sent dense
-and the rest come from step 7's log. Joining, catching up and repair differ only in what they claim
-to hold. The claims need not be true: the subscriber checks every base and every result, and asks
-again for what fails.
+earlier run's store (`past.py`); failing that there is none, and the segment travels dense.
+Joining, catching up and repair differ only in what they claim to hold.
+
+The claims need not be true, because the subscriber checks every base and every result. Say that it
+claims version 6, but has one damaged segment. Its pull of version 7 is answered from the newest
+log. That segment fails its check, and a second pull names the digest found, so it is sent dense.
 
 Nothing is held between two calls of the encoder, so the trainer moves on freely. If the version
 leaves the history meanwhile, the pull ends as GONE, and what was sent of it stays valid.

@@ -1,4 +1,4 @@
-"""One rank of a publisher. Start here to follow an update: `publish`, then `serving.py`."""
+"""One rank of a publisher: the calls that users make. `serving.py` serves what they capture."""
 
 from __future__ import annotations
 

@@ -1,14 +1,18 @@
-"""Any stream's segments at any tick in the history, from a baseline and the logs.
+"""Reads the history in a subscriber's layout: what changed between two ticks, or the values at one.
 
 A subscriber's stream is cut into segments in its own layout, and the logs are in the baseline's.
-Where a span of the stream overlaps a segment of the baseline is a *meeting*. Take a 4x4 tensor
-whose baseline has a segment for each two rows, and a subscriber that holds the left half in one
-segment. That segment has two meetings. A log entry for position 5 of the first (row 1, column 1)
-is position 3 for the subscriber, and one for position 6 (column 2) is not its concern.
+A *span* is the part of one piece that lies in one of the stream's segments. Where it overlaps a
+segment of the baseline is a *meeting*. A *native* stream has the baseline's own segments.
 
-From the meetings, kernels can either `select` the steps' entries, which reads no weight, or lay
-them over a copy of the newest values to `undo` them. A *native* stream has the baseline's own
-segments, so a log is its list of changes as it is. The lists of several steps are then merged.
+Take a 4x4 tensor whose baseline has a segment for each two rows, and a subscriber that holds the
+left half in one segment. That segment has two meetings. A log entry for position 5 of the first
+(row 1, column 1) is position 3 for the subscriber, and one for position 6 is not its concern.
+
+- `StreamPart.changes` answers an update or a catch-up, and copies no weights. Kernels `select` each
+  step's entries by the meetings, unless the stream is native, and then `merge` the steps' lists.
+- `StreamPart.undo` lays the entries over a copy of the newest values. That is needed only for a
+  target that the baseline has passed, and to look for a digest.
+- A segment is *lost* if any of the steps left one of its meetings UNLISTED. It has no base then.
 
 Meetings depend only on the two layouts. A `StreamPart` works them out once, and the parts that
 cover whole batches last as long as the plan. A steady update thus only looks up where its logs are,

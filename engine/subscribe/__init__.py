@@ -1,1 +1,1 @@
-"""The rollout's end. Read: rank, follower, stager, transfer, link, commit."""
+"""The rollout's end. docs/architecture.md gives the order in which to read it."""

@@ -1,4 +1,7 @@
-"""The step between two versions, which can be taken either way."""
+"""Swaps one rank's staged changes with its weights. Swapping them again undoes that.
+
+`control/core/agreement.py` decides when the ranks of a group do either.
+"""
 
 from __future__ import annotations
 

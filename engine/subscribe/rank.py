@@ -118,9 +118,8 @@ class SubscriberRank:
             self._check_awake()
             transfer = staged.transfer
             if transfer is None:
-                if (
-                    self._state is SubscriberState.IDLE
-                ):  # Or else an attempt's own ballots tell the others.
+                # An attempt that is under way tells the others through its own ballots.
+                if self._state is SubscriberState.IDLE:
                     await agreement.refuse_commit(member, "its staged update is stale")
                 raise StaleError(f"the staged version {staged.version.number} is stale")
             if staged.version.run != member.announce.run:
