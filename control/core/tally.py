@@ -48,6 +48,8 @@ class TalliedUpdate:
     committed: dict[str, Status] = field(default_factory=dict)
     #: From when each counts as failed, and why.
     failures: dict[str, tuple[float, str]] = field(default_factory=dict)
+    #: The last error after which each tried again. Its status forgets that as its link reopens.
+    troubles: dict[str, str] = field(default_factory=dict)
 
     def failed(self, now_s: float) -> dict[str, str]:
         return {name: why for name, (since_s, why) in self.failures.items() if since_s <= now_s}
@@ -199,6 +201,8 @@ class Tally:
             if name in entry.committed:
                 continue
             entry.pools[name] = standing.pool
+            if status.reason and status.failed == NONE:
+                entry.troubles[name] = printable(status.reason)
             is_owed = name in entry.expected or name in self._store
             if max(status.staged, status.committed) >= entry.version:
                 entry.staged[name] = status
@@ -248,8 +252,10 @@ class Tally:
         pending = sorted(self._expected(entry, late).difference(entry.committed, failed))
         if late:
             for name in set(pending).difference(_done(entry, late)):
-                _, why = entry.failures.get(name, (0.0, f"it had not {late} by the deadline"))
-                failed[name] = why
+                why = f"it had not {late} by the deadline"
+                if name in entry.troubles:
+                    why += f" (last error: {entry.troubles[name]})"
+                _, failed[name] = entry.failures.get(name, (0.0, why))
         stored = entry.committed.get(STORE) if self._store else None
         store_error = self._store_error()
         if store_error and not stored:

@@ -17,9 +17,8 @@ from functools import cache, cached_property
 
 import torch
 
-from sparsesync.control.tasks import Signal
 from sparsesync.engine.settings import DEPTH
-from sparsesync.kernels.cuda.driver import block
+from sparsesync.kernels.cuda.driver import block, pinned
 from sparsesync.kernels.format import Form, aligned
 from sparsesync.kernels.interface import OutOfMemory
 from sparsesync.kernels.views import Table
@@ -32,8 +31,6 @@ IDLE_SLABS = 3
 LARGE_SLABS = 3
 #: Encodings per slab: those of an idle model have no bytes, and would never fill one.
 MAX_CACHED = 256
-#: How often a full device is asked again while a stalled link holds the last slab.
-RETRY_S = 1.0
 
 _abandoned: set[torch.UntypedStorage] = set()
 
@@ -75,7 +72,6 @@ class Totals:
 @dataclass(eq=False)
 class _Slab:
     memory: torch.Tensor
-    released: Signal
     used: int = 0
     readers: int = 0
     #: The latest target of its encodings.
@@ -101,7 +97,6 @@ class Packed:
 
         def release() -> None:
             self.slab.readers -= 1
-            self.slab.released.notify()
 
         self.slab.readers += 1
         return release
@@ -114,18 +109,19 @@ class SendPool:
     is given. A slab that no link is sending from can be reused, those of earlier versions first,
     so that steady updates need no more memory than one of them takes. Only a few slabs are large.
     While slow links hold all of those, the others are served from slabs of two buckets. One of
-    those is reserved at the start, so on a full device links take turns with what there is.
+    those is reserved at the start. If links hold all that a full device has, the next slab is on
+    the host: any of them may be stalled for ever, so none is waited for.
     """
 
     def __init__(self, bucket_bytes: int) -> None:
         self._bucket_bytes = bucket_bytes
         self._slabs: dict[torch.device, deque[_Slab]] = defaultdict(deque)
         self._cached: dict[Hashable, Packed] = {}
-        self._packing, self._released = asyncio.Lock(), Signal()
+        self._packing = asyncio.Lock()
 
     def reserve(self, device: torch.device) -> None:
         """Take the one slab that any update can be sent through. Raises OutOfMemory."""
-        self._slabs[device].append(_Slab(self._allocate_small(device), self._released))
+        self._slabs[device].append(_Slab(self._allocate_small(device)))
 
     async def get(
         self,
@@ -142,9 +138,7 @@ class SendPool:
         if key not in self._cached:
             async with self._packing:
                 if key not in self._cached:
-                    while (slab := self._roomy(device, room, tick)) is None:
-                        await self._released.changed(RETRY_S)
-                    started_s = time.monotonic()
+                    slab, started_s = self._roomy(device, room, tick), time.monotonic()
                     start, slab.tick = slab.used, max(slab.tick, tick)
                     records = await pack(slab.memory[start : start + room])
                     slab.used += int(aligned(records["size"]).sum())
@@ -153,8 +147,7 @@ class SendPool:
                     self._cached[key] = Packed(records, data, pack_s, slab)
         return self._cached[key]
 
-    def _roomy(self, device: torch.device, room: int, tick: int) -> _Slab | None:
-        """None if the device is full, and links hold every slab."""
+    def _roomy(self, device: torch.device, room: int, tick: int) -> _Slab:
         slabs = self._slabs[device]
         last = slabs[-1] if slabs else None
         if last and last.used + room <= last.memory.nbytes and len(last.keys) < MAX_CACHED:
@@ -164,21 +157,19 @@ class SendPool:
         while len(idle) > IDLE_SLABS + DEPTH:
             self._drop(device, idle.pop(0))
         is_full = len(idle) >= IDLE_SLABS
-        spare = [s for s in idle if s.memory.nbytes > room and (is_full or s.tick < tick)]
+        on_device = [slab for slab in idle if slab.memory.device.type == device.type]
+        spare = [s for s in on_device if s.memory.nbytes > room and (is_full or s.tick < tick)]
         try:
             memory = spare[0].memory if spare else self._allocate(device, room)
         except OutOfMemory:
-            if not slabs:
-                raise
-            _warn_of_taking_turns(device)
-            if not idle:
-                return None
-            spare, memory = idle, idle[0].memory
+            _warn_of_full_device(device)
+            spare = on_device or idle
+            memory = spare[0].memory if spare else self._allocate_on_host(device)
         if memory is None:
             return self._roomy(device, self._bucket_bytes, tick)
         if spare or is_full:
             self._drop(device, (spare or idle)[0])
-        slabs.append(_Slab(memory, self._released))
+        slabs.append(_Slab(memory))
         return slabs[-1]
 
     def _drop(self, device: torch.device, slab: _Slab) -> None:
@@ -204,10 +195,14 @@ class SendPool:
         torch.cuda.empty_cache()
         return allocate(2 * self._bucket_bytes, device)
 
+    def _allocate_on_host(self, device: torch.device) -> torch.Tensor:
+        nbytes = 2 * self._bucket_bytes
+        return pinned(device, nbytes) if device.type == "cuda" else allocate(nbytes, device)
+
 
 @cache
-def _warn_of_taking_turns(device: torch.device) -> None:
-    logger.warning("%s is full, so subscribers take turns to be sent to: lower bucket_size", device)
+def _warn_of_full_device(device: torch.device) -> None:
+    logger.warning("%s is full, so buckets may be sent from host memory: lower bucket_size", device)
 
 
 class ReceivePool:

@@ -14,7 +14,8 @@ claims version 6, but has one damaged segment. Its pull of version 7 is answered
 log. That segment fails its check, and a second pull names the digest found, so it is sent dense.
 
 Nothing is held between two calls of the encoder, so the trainer moves on freely. If the version
-leaves the history meanwhile, the pull ends as GONE, and what was sent of it stays valid.
+leaves the history meanwhile, the pull ends as GONE, and what was sent of it stays valid. If the
+device has no scratch for even one segment, the pull is refused, and the subscriber asks again.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sparsesync.control.core.messages import NONE, Ending, Open, Pull, Want
+from sparsesync.control.core.messages import NONE, Ending, Open, Pull, Refused, Want
 from sparsesync.control.errors import FormatError, printable
 from sparsesync.control.tasks import Signal, Together
 from sparsesync.engine.memory.buffers import SendPool
@@ -39,6 +40,7 @@ from sparsesync.engine.publish.rewind import Rewinder, StreamPart
 from sparsesync.engine.publish.sender import Sender
 from sparsesync.engine.publish.snapshot import Gone
 from sparsesync.kernels.format import Digests, Form
+from sparsesync.kernels.interface import OutOfMemory
 from sparsesync.kernels.views import Ints, Table
 
 logger = logging.getLogger("sparsesync")
@@ -49,6 +51,7 @@ MAX_VAIN_SEARCHES = 2
 MAX_VAIN_ROUTES = 8
 #: What goes plain to measure a link: about a megabyte, where a GPU's batch would be hundreds.
 PROBE_SEGMENTS = 16
+MEMORY_ADVICE = 'lower bucket_size or history_size, or pass snapshot="host" or optimizer='
 
 
 @dataclass(eq=False)
@@ -83,12 +86,15 @@ class PullHandler:
     _staged_bytes: int = 0
     _sent_without_base: int = 0
 
-    async def give(self) -> Ending:
+    async def give(self) -> Ending | Refused:
         async with Together() as sends:
             try:
                 return await self._stream(sends)
             except Gone:
                 return Ending.GONE
+            except OutOfMemory as error:
+                _warn_of_refusing(error.device)
+                return Refused(f"the publisher's {error}: {MEMORY_ADVICE}")
             finally:
                 logger.debug(
                     "%s pulled version %d; segments sent dense for want of a base: %d",
@@ -234,6 +240,11 @@ class PullHandler:
                     return 0
                 left = left[sent:]
         return len(records)
+
+
+@functools.cache
+def _warn_of_refusing(device: torch.device) -> None:
+    logger.warning("%s has no memory left for answering subscribers: %s", device, MEMORY_ADVICE)
 
 
 def _claims(want: Want) -> Digests:

@@ -38,7 +38,7 @@ from sparsesync.engine.memory.worker import KernelWorker, advising
 from sparsesync.engine.publish.encoder import Encoder
 from sparsesync.engine.publish.history import History
 from sparsesync.engine.publish.past import EarlierRuns, Past
-from sparsesync.engine.publish.pull import PullHandler, PullResources, SharedPlan
+from sparsesync.engine.publish.pull import MEMORY_ADVICE, PullHandler, PullResources, SharedPlan
 from sparsesync.engine.publish.rewind import Rewinder
 from sparsesync.engine.publish.sender import Precedence, Sender
 from sparsesync.engine.transport.interface import TICKET_BYTES, Lane, Transport
@@ -88,7 +88,7 @@ class LinkServer:
     async def reserve(self) -> None:
         """Take now what every pull needs, while there is a call to raise from."""
         devices = {baseline.region.device for baseline, _ in self.history.baselines.values()}
-        with advising('lower bucket_size, or pass snapshot="host" or optimizer='):
+        with advising(MEMORY_ADVICE):
             for device in devices:
                 await self.worker.run(partial(self.worker.backends.__getitem__, device))
                 self._resources.buckets.reserve(device)
@@ -131,7 +131,8 @@ class LinkServer:
                 ending = await PullHandler(self._resources, shared, sender, request, pull).give()
             if ending is Ending.GONE:
                 self.missed(pull.version)
-            channel.send(Done(ending, sender.copied_bytes - copied))
+            copied = sender.copied_bytes - copied
+            channel.send(ending if isinstance(ending, Refused) else Done(ending, copied))
 
         answering: asyncio.Task[None] | None = None
         swarm = self._swarms.setdefault((shared.key, request.pool), Swarm())

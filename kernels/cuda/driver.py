@@ -57,6 +57,12 @@ def block(device: torch.device, nbytes: int) -> torch.Tensor:
         return torch.as_tensor(array, device=device)
 
 
+def pinned(device: torch.device, nbytes: int) -> torch.Tensor:
+    """Host memory that the device's kernels can reach."""
+    with _on_device(device):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
 def _free(device: torch.device, address: int) -> None:
     from cupy.cuda import runtime
 

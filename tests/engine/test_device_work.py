@@ -7,7 +7,6 @@ import collections
 import contextlib
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, field
 
 import numpy as np
@@ -21,6 +20,7 @@ from sparsesync.bindings.layouts import Split, place
 from sparsesync.engine import settings
 from sparsesync.engine.memory import buffers
 from sparsesync.engine.memory.region import Region
+from sparsesync.engine.publish import pull
 from sparsesync.kernels import select
 from sparsesync.kernels.host.backend import HostKernels
 from sparsesync.kernels.interface import OutOfMemory
@@ -288,26 +288,54 @@ def test_a_trainer_with_no_room_for_a_send_buffer_is_told_when_it_starts(monkeyp
         sparsesync.Publisher(layers(), transport="tcp")
 
 
-def test_a_trainer_whose_device_then_fills_up_sends_through_its_one_buffer(monkeypatch, caplog):
-    weights = layers().state_dict()
-    engines = [zeros(weights), zeros(weights)]
-    buffers._warn_of_taking_turns.cache_clear()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_slow_link_that_holds_a_full_devices_buffer_delays_no_other(device, monkeypatch, caplog):
+    weights = layers().to(device).state_dict()
+    engine, profile = zeros(weights), {"slow": {"rate": "1kbit"}}
+    buffers._warn_of_full_device.cache_clear()
     with contextlib.ExitStack() as stack:
-        publisher = sparsesync.Publisher(weights, transport="tcp", bucket_size=1 << 14)
-        stack.enter_context(publisher)
+        options = {"bucket_size": 1 << 14, "profile": profile, "encoding": "compact"}
+        publisher = stack.enter_context(sparsesync.Publisher(weights, transport="tcp", **options))
         monkeypatch.setattr(buffers.SendPool, "_allocate", run_out)
-        subscribers = [
-            stack.enter_context(sparsesync.Subscriber(engine, publisher.address, transport="tcp"))
-            for engine in engines
-        ]
-        for seed in range(2):
-            step(weights, seed)
+        slow, fast = (
+            stack.enter_context(
+                sparsesync.Subscriber(held, publisher.address, transport="tcp", pool=pool)
+            )
+            for held, pool in ((zeros(weights), "slow"), (engine, "default"))
+        )
+        slow.connect(TIMEOUT)
+        publisher.publish()
+        with pytest.raises(sparsesync.DeadlineError):
+            slow.stage(0.1)
+        for seed, density in enumerate((0.01, 0.2)):
+            step(weights, seed, density)
             publisher.publish()
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda subscriber: subscriber.update(TIMEOUT), subscribers))
-            for engine in engines:
-                assert_same(engine, weights)
-    assert [record.getMessage().split(",")[0] for record in caplog.records] == ["cpu is full"]
+            fast.update(10)
+            assert_same(engine, weights)
+    assert [" is full" in record.getMessage() for record in caplog.records] == [True]
+
+
+def test_a_pull_that_finds_no_scratch_tells_both_ends_why_and_goes_on(monkeypatch, caplog):
+    weights, cause = layers().state_dict(), "cpu has no memory left .* lower bucket_size"
+    engine = clone(weights)
+    pull._warn_of_refusing.cache_clear()
+    with connected(weights, engine) as (publisher, subscriber):
+        step(weights, 0)
+        update = publisher.publish()
+        with monkeypatch.context() as patch:
+            patch.setattr(HostKernels, "pack", run_out)
+            for _ in range(100):
+                with pytest.raises(sparsesync.DeadlineError) as raised:
+                    subscriber.stage(0.1)
+                if "last error" in str(raised.value):
+                    break
+            raised.match(cause)
+            with pytest.raises(sparsesync.SyncError, match=cause):
+                update.wait(0.2)
+        assert subscriber.update(TIMEOUT) == update.version
+        assert update.wait(TIMEOUT).committed == ["engine"]
+    assert_same(engine, weights)
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
 
 
 def run_out(*_, **__):
