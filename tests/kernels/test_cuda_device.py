@@ -22,6 +22,7 @@ from support.kernel_cases import (
     stepped,
     weights,
 )
+from support.kernel_cases.logs import check_merge
 
 pytestmark = pytest.mark.gpu
 LENGTH = 1 << 20
@@ -124,6 +125,7 @@ def test_one_small_update_passes_through_every_kernel_that_shares_memory(kernels
     kernels.copy(other, after)
     assert set(records["form"]) == {Form.COMPACT}
     assert all(torch.equal(bits(t.cpu()), bits(new)) for t in (live, base, spare))
+    check_merge(kernels, kernels.device, [old, new, old, stepped(rng, new, 0.02)], 20_000)
 
 
 def test_a_reserve_holds_an_update_outside_torchs_allocator(kernels):
