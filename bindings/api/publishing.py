@@ -23,7 +23,7 @@ from sparsesync.control.report import Report, SubscriberStatus
 from sparsesync.engine import settings
 from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.memory.worker import CallerStreams
-from sparsesync.engine.publish.capture import Capturer
+from sparsesync.engine.publish.offered import OfferedWeights
 from sparsesync.engine.publish.rank import Options, meet
 from sparsesync.engine.publish.serving import ServingOptions
 from sparsesync.engine.runtime import LoopCall
@@ -157,22 +157,22 @@ class BasePublisher(BaseEnd):
             serving.pools[STORE] = store_pool(serving.pools, encoding)
         ranks = RankGroup(group)
 
-        def capturer() -> Capturer:
+        def offer() -> OfferedWeights:
             hooks = None if optimizer is None else OptimizerHooks(optimizer)
-            return Capturer(weights_of(model, dtype), hooks)
+            return OfferedWeights(weights_of(model, dtype), hooks)
 
         cleanup = AsyncExitStack()
         if past:
             cleanup.push_async_callback(past.close)
         with self._opening("publisher", cleanup.aclose):
-            self._rank = rank = meet(ranks, options, capturer, self._runtime, cleanup)
+            self._rank = rank = meet(ranks, options, offer, self._runtime, cleanup)
             self._store = storing = Storing(rank, objects, flush_s) if objects else None
             if storing:
                 cleanup.push_async_callback(storing.close)
                 flush_at_exit(storing, self._runtime)
                 if ranks.rank == 0:
                     storing.lead(policy, options.network, is_alone=ranks.ranks == 1)
-            caller = rank.capturer.prepare()
+            caller = rank.weights.prepare()
             self._starting = self._runtime.call(lambda: self._start(caller))
 
     @property
@@ -197,7 +197,7 @@ class BasePublisher(BaseEnd):
         version = self._rank.claim(None if version is None else int(version))
         try:
             timeout_s = settings.seconds("timeout", timeout)
-            caller = self._rank.capturer.prepare()
+            caller = self._rank.weights.prepare()
         except BaseException:
             self._runtime.call(lambda: self._rank.forgo(version))
             raise
@@ -215,11 +215,11 @@ class BasePublisher(BaseEnd):
         return self._runtime.call(self._rank.flush)
 
     def _suspend(self) -> LoopCall[None]:
-        return self._runtime.call(self._rank.capturer.suspend)
+        return self._runtime.call(self._rank.weights.suspend)
 
     def _resume(self) -> LoopCall[None]:
-        caller = CallerStreams(self._rank.capturer.live.devices)
-        return self._runtime.call(lambda: self._rank.capturer.resume(caller))
+        caller = CallerStreams(self._rank.weights.live.devices)
+        return self._runtime.call(lambda: self._rank.weights.resume(caller))
 
     def _status(self) -> LoopCall[dict[str, SubscriberStatus]]:
         return self._runtime.call(self._rank.status)

@@ -28,7 +28,7 @@ from sparsesync.engine.groups import RankGroup
 from sparsesync.engine.layout.ownership import Declaration
 from sparsesync.engine.memory.worker import CallerStreams
 from sparsesync.engine.publish.advisor import Advisor
-from sparsesync.engine.publish.capture import Capturer
+from sparsesync.engine.publish.offered import OfferedWeights
 from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.serving import Role, ServedRun, ServingOptions
 from sparsesync.engine.runtime import Runtime
@@ -54,7 +54,7 @@ class _PublisherIntroduction:
 def meet(
     group: RankGroup,
     options: Options,
-    make_capturer: Callable[[], Capturer],
+    make_weights: Callable[[], OfferedWeights],
     runtime: Runtime,
     cleanup: AsyncExitStack,
 ) -> PublisherRank:
@@ -64,20 +64,20 @@ def meet(
     """
 
     @cache
-    def open_own() -> tuple[Capturer, ControlPort]:
-        capturer = cleanup.enter_context(closing(make_capturer()))
-        if not capturer.live.catalog.names and group.ranks == 1:
+    def open_own() -> tuple[OfferedWeights, ControlPort]:
+        weights = cleanup.enter_context(closing(make_weights()))
+        if not weights.live.catalog.names and group.ranks == 1:
             raise UsageError("the model has no tensors")
         address = beside(options.listen) if group.rank else options.listen
         port = runtime.call(lambda: ControlPort.open(address, options.network)).result()
         cleanup.push_async_callback(port.close)
-        return capturer, port
+        return weights, port
 
     def introduce() -> _PublisherIntroduction:
-        capturer, port = open_own()
+        weights, port = open_own()
         run = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{secrets.token_hex(6)}"
-        bucket_bytes = options.serving.bucket_bytes_for(capturer)
-        return _PublisherIntroduction(capturer.declare(), run, port.listener.address, bucket_bytes)
+        bucket_bytes = options.serving.bucket_bytes_for(weights)
+        return _PublisherIntroduction(weights.declare(), run, port.listener.address, bucket_bytes)
 
     everyone = group.gather(_PublisherIntroduction, introduce)
     leader, declared = everyone[0], [one.declaration for one in everyone]
@@ -92,7 +92,7 @@ def meet(
 class PublisherRank:
     def __init__(self, served: ServedRun, address: str) -> None:
         """`address` is where subscribers connect."""
-        self.run, self.address, self.capturer = served.run, address, served.capturer
+        self.run, self.address, self.weights = served.run, address, served.weights
         #: The last update that was published.
         self.newest: TalliedUpdate | None = None
         self.claim = served.announcer.claim
@@ -101,7 +101,7 @@ class PublisherRank:
 
     async def start(self, caller: CallerStreams) -> None:
         served = self._served
-        await served.port.open_transports(self.capturer.live.devices[0], served.options.pools)
+        await served.port.open_transports(self.weights.live.devices[0], served.options.pools)
         await served.start(caller)
 
     async def publish(
@@ -225,7 +225,7 @@ class PublisherRank:
         served = self._served
         entry, step = served.begin(version)
         try:
-            changed, replicas = await self.capturer.capture(step, caller, served.advanced.notify)
+            changed, replicas = await served.capturer.capture(step, caller, served.advanced.notify)
         except BaseException:
             served.abandon(step)
             raise
@@ -236,7 +236,7 @@ class PublisherRank:
     def _forgo_below(self, version: int) -> None:
         skipped = self._announcer.skipped_claim(below=version)
         if skipped is not None:
-            self._served.abandon(self.capturer.history.begin(skipped))
+            self._served.abandon(self._served.capturer.history.begin(skipped))
 
     @property
     def _is_alone(self) -> bool:

@@ -35,6 +35,7 @@ from sparsesync.engine.layout.ownership import (
 from sparsesync.engine.memory.worker import CallerStreams, KernelWorker
 from sparsesync.engine.publish.capture import Capturer
 from sparsesync.engine.publish.history import HistoryStep
+from sparsesync.engine.publish.offered import OfferedWeights
 from sparsesync.engine.publish.past import Past
 from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.server import LinkServer
@@ -55,9 +56,9 @@ class ServingOptions:
     has_store: bool = False
     past: Past | None = None
 
-    def bucket_bytes_for(self, capturer: Capturer) -> int:
+    def bucket_bytes_for(self, weights: OfferedWeights) -> int:
         sizes = [pool.bucket_size or 0 for pool in self.pools.values()]
-        default = settings.default_bucket_bytes(capturer.live.devices[0])
+        default = settings.default_bucket_bytes(weights.live.devices[0])
         return int(self.bucket_bytes or max([default, *sizes])) // 512 * 512
 
 
@@ -87,14 +88,14 @@ class ServedRun:
     def __init__(
         self,
         role: Role,
-        capturer: Capturer,
+        weights: OfferedWeights,
         port: ControlPort,
         options: ServingOptions,
         coordinator: str | None = None,
         announced: Callable[[Announce], None] = lambda announce: None,
     ) -> None:
         """With no `coordinator` to dial, this rank is the coordinator."""
-        self.run, self.capturer, self.port, self.options = role.offer.run, capturer, port, options
+        self.run, self.weights, self.port, self.options = role.offer.run, weights, port, options
         self.role, self._announced = role, announced
         #: Notified when anything is heard or announced; and as a capture begins, moves on or ends.
         self.changed, self.advanced = Signal(), Signal()
@@ -106,7 +107,8 @@ class ServedRun:
         self._session = Session(
             self._hub.dial if self._hub else lambda: port.network.dial(str(coordinator)), self
         )
-        #: Both exist from `start` to `close`.
+        #: These three exist from `start` to `close`.
+        self._capturer: Capturer | None = None
         self._server: LinkServer | None = None
         self._talking: asyncio.Task[None] | None = None
         self._connections: list[asyncio.Task[None]] = []
@@ -116,14 +118,20 @@ class ServedRun:
         return self._server is not None
 
     @property
+    def capturer(self) -> Capturer:
+        assert self._capturer
+        return self._capturer
+
+    @property
     def tuners(self) -> Mapping[str, Tuner]:
         return self._server.tuners if self._server else {}
 
     async def start(self, caller: CallerStreams) -> None:
         """Remember the weights as they are now, and start serving."""
-        role, options, capturer = self.role, self.options, self.capturer
-        await capturer.start(
-            caller, role.share, role.bucket_bytes, options.history_bytes, options.pinned
+        role, options, weights = self.role, self.options, self.weights
+        sizes = role.bucket_bytes, options.history_bytes
+        self._capturer = capturer = await weights.read(
+            caller, lambda: Capturer(weights, role.share, *sizes, options.pinned)
         )
         self._server = LinkServer(
             run=self.run,
@@ -136,7 +144,7 @@ class ServedRun:
             pools=options.pools,
             transports=self.port.transports,
             require=self.port.network.require,
-            worker=KernelWorker("pack", capturer.worker.backends.threads),
+            worker=KernelWorker("pack", weights.worker.backends.threads),
             advanced=self.advanced,
             missed=self.announcer.miss,
             past=options.past,
@@ -165,7 +173,7 @@ class ServedRun:
         await stop(*self._connections)
         if self._server:
             self._server.worker.close()
-        self._server = None
+        self._server = self._capturer = None  # The snapshot goes now, not with the last Update.
 
     def greeting(self, connection: Connection) -> Iterable[object]:
         address = "" if self._hub else self.port.listener.address_towards(connection)

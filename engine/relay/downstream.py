@@ -14,7 +14,7 @@ import numpy as np
 
 from sparsesync.engine.memory.weights import Weights
 from sparsesync.engine.memory.worker import CallerStreams
-from sparsesync.engine.publish.capture import Capturer
+from sparsesync.engine.publish.offered import OfferedWeights
 from sparsesync.engine.publish.port import ControlPort
 from sparsesync.engine.publish.serving import Role, ServedRun, ServingOptions
 from sparsesync.kernels.views import Mask
@@ -25,10 +25,10 @@ async def serve_copy(
     run: str, epoch: int, copy: Weights, port: ControlPort, options: ServingOptions
 ) -> AsyncIterator[ServedRun]:
     """It starts from the copy as it is: after a restart upstream, subscribers still hold that."""
-    with contextlib.closing(Capturer(copy, None)) as capturer:
-        size = options.bucket_bytes_for(capturer)
-        role = await capturer.worker.run(lambda: Role.of(run, epoch, [capturer.declare()], 0, size))
-        served = ServedRun(role, capturer, port, options)
+    with contextlib.closing(OfferedWeights(copy, None)) as weights:
+        size = options.bucket_bytes_for(weights)
+        role = await weights.worker.run(lambda: Role.of(run, epoch, [weights.declare()], 0, size))
+        served = ServedRun(role, weights, port, options)
         try:
             await served.start(CallerStreams([]))
             yield served
@@ -51,7 +51,7 @@ class Forwarded:
 
     async def capture(self, complete: Mask | None = None) -> None:
         """Take in those batches of the host copy, or all, that have not been yet."""
-        history, worker = self._served.capturer.history, self._served.capturer.worker
+        history, worker = self._served.capturer.history, self._served.weights.worker
         loop, advanced = asyncio.get_running_loop(), self._served.advanced.notify
         fresh = ~self._captured if complete is None else complete & ~self._captured
         self._captured |= fresh

@@ -222,5 +222,5 @@ def test_a_counter_that_changes_every_step_keeps_older_versions_available():
         for version in np.arange(1, 4):
             trainer["count"] += 1
             publisher.publish(version).wait(TIMEOUT)
-        steps = publisher._rank.capturer.history.steps
+        steps = publisher._rank._served.capturer.history.steps
         assert [sum(len(log.positions) for log in s.logs.values()) for s in steps] == [1, 1, 1]

@@ -103,7 +103,7 @@ def test_a_join_that_outlasts_the_history_converges(monkeypatch):
         joined = subscriber.update(TIMEOUT)
         assert_same(engine, versions[joined])
         assert max(versions) < 400, "it converged only because the trainer stopped"
-        assert publisher._rank.capturer.history.tick_of(1) is None
+        assert publisher._rank._served.capturer.history.tick_of(1) is None
 
 
 def test_a_join_that_cannot_gain_ground_fails_by_name(monkeypatch):
@@ -172,7 +172,7 @@ def test_a_join_goes_on_when_its_version_ages_and_no_newer_one_comes():
         publisher.publish()
         trainer(torch.ones(256)).sum().backward()
         optimizer.step()
-        history = publisher._rank.capturer.history
+        history = publisher._rank._served.capturer.history
         assert history.is_ageing(history.tick_of(1))
         assert subscriber.stage(TIMEOUT).commit(TIMEOUT) == 1
         assert_same(engine, published)
