@@ -25,6 +25,8 @@ DEFAULT_DEPTH = 4
 PROBE_BYTES = 384 << 10
 #: A busy host delays any bucket by milliseconds, so less time than this cannot show a slow link.
 NOISE_S = 0.025
+#: Likewise for all of a pull's compact buckets, which are many, and each delayed anew.
+PULL_NOISE_S = 0.05
 #: Pulls between probes. The gap doubles each time, until plain is chosen.
 FIRST_GAP, LAST_GAP = 4, 64
 #: Below this many bytes a second, compressing a full copy gains more than it costs.
@@ -193,7 +195,7 @@ class Tuner:
         """That of the last heavy traffic, unless light traffic has since shown a slower link."""
         if self._is_proven(self._pull):
             return self._pull.heavy.rate
-        if self._heavy_rate and self._light.rate and self._light.seconds >= NOISE_S:
+        if self._heavy_rate and self._light.rate and self._light.seconds >= PULL_NOISE_S:
             return min(self._heavy_rate, self._light.rate)
         return self._heavy_rate
 

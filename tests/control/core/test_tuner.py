@@ -94,6 +94,14 @@ def test_a_drop_in_the_rate_changes_the_same_update():
     assert link.tuner.rate == pytest.approx(100 * MBIT, rel=0.2)
 
 
+def test_delays_of_compact_buckets_do_not_outdate_a_fast_rate():
+    link = Link(10_000 * MBIT)
+    link.tuner.begin(link.pool, "auto")
+    link.carry(SentBucket("dense", 1 << 21))
+    link.delays_s = itertools.chain([0.002] * BUCKETS, itertools.repeat(2e-5))
+    assert link.updates(2) == [0, BUCKETS]
+
+
 def test_a_drop_that_only_compact_buckets_met_outdates_the_rate_from_before():
     link = Link(500 * MBIT)
     link.tuner.begin(link.pool, "auto")
