@@ -37,6 +37,7 @@ from sparsesync.bench.world import TIMEOUT_S
 from sparsesync.control.net.access import Access
 from sparsesync.control.net.channel import Listener
 from sparsesync.control.net.hub import listen_alone
+from sparsesync.control.net.sockets import at_allowed_port
 from sparsesync.engine import trace
 from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.settings import PEER_TIMEOUT_S
@@ -172,7 +173,7 @@ def _socket_s() -> float:
     sent, received = bytes(SOCKET_BYTES), bytearray(SOCKET_BYTES)
     with (
         ThreadPoolExecutor(1) as sender,
-        socket.create_server(("127.0.0.1", 0)) as server,
+        at_allowed_port(("127.0.0.1", 0), socket.create_server) as server,
         socket.create_connection(server.getsockname(), TIMEOUT_S) as near,
         server.accept()[0] as far,
     ):
