@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -48,9 +48,12 @@ def paired(above: Sequence[float], below: Sequence[float]) -> Figure:
     return figure([a / b for a, b in zip(above, below, strict=False)])
 
 
-def as_rows(figures: Mapping[str, Figure]) -> list[dict[str, Any]]:
-    """Figures by what they measure, as JSON."""
-    return [{"measure": measure, **found._asdict()} for measure, found in figures.items()]
+def target(
+    measure: str, found: Figure, *, least: float | None = None, most: float | None = None
+) -> dict[str, Any]:
+    """A figure against its bounds, as JSON. With no bound, there is no verdict."""
+    met = (least or 0) <= found.median <= (most or found.median) if least or most else None
+    return {"measure": measure, **found._asdict(), "most": most, "least": least, "met": met}
 
 
 def percentile(samples: Sequence[float], percent: int) -> float:

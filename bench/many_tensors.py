@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 
 import sparsesync
-from sparsesync.bench.figures import as_rows, figure, paired
-from sparsesync.bench.tables import Result, figures
+from sparsesync.bench.figures import figure, paired, target
+from sparsesync.bench.tables import Result, verdicts
 from sparsesync.bindings.terminal.display import ShowStatus
 
 StateDict = dict[str, torch.Tensor]
@@ -30,16 +30,16 @@ def measure(count: int, rounds: int, status: ShowStatus) -> Result:
         status(f"round {index + 1} of {rounds}")
         samples.append((*_diff_times(old, new), _longest_stall_s(new, old)))
     equal_s, diff_s, stall_s = zip(*samples, strict=True)
-    found = {
-        "diff, over a torch.equal of each tensor": paired(diff_s, equal_s),
-        "longest stall of an event loop while connecting, s": figure(stall_s),
-    }
-    return {"tensors": count, "equal_s": equal_s, "diff_s": diff_s, "targets": as_rows(found)}
+    rows = [
+        target("diff, over a torch.equal of each tensor", paired(diff_s, equal_s), most=15),
+        target("longest stall of an event loop while connecting, s", figure(stall_s), most=0.1),
+    ]
+    return {"tensors": count, "equal_s": equal_s, "diff_s": diff_s, "targets": rows}
 
 
 def render(result: Result) -> Iterator[str]:
     yield f"{result['tensors']:,} tensors of {SHAPE[0] * SHAPE[1]} elements, on the host."
-    yield from figures(result["targets"])
+    yield from verdicts(result)
 
 
 def _model(values: torch.Tensor) -> StateDict:

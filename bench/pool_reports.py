@@ -134,7 +134,7 @@ def _pools(result: Result) -> Iterator[str]:
     relayed = figure(result["relay"]["seconds"]).show(duration)
     yield f"Through the relay, the last commit came after {relayed}."
     yield f"The far pool's full copy took {duration(result['full_copy']['seconds']['far'])}."
-    yield from tables.figures(result["targets"])
+    yield from tables.verdicts(result)
     yield "After every update, every rollout's hash was the trainer's."
 
 

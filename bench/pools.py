@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import sparsesync
 from sparsesync.bench import cost_model
 from sparsesync.bench.calibration import Calibration
-from sparsesync.bench.figures import as_rows, figure, paired
+from sparsesync.bench.figures import figure, paired, target
 from sparsesync.bench.rig import Rig, fingerprint, host
 from sparsesync.bench.tables import Result
 from sparsesync.bench.trials import WARM_UP, Steps, TimedUpdate, TrialTrainer, sweep
@@ -144,22 +144,26 @@ def measure(rig: Rig, plan: Result, status: ShowStatus) -> Result:
 def ratios(result: Result) -> list[Result]:
     drop, isolation, relay = result["drop"], result["isolation"], result["relay"]
     links = {show_rate(pool["bits_per_s"]): pool for pool in result["pools"].values()}
-    links[f"update {UPDATES_TO_ADAPT} after a tenfold drop"] = drop
-    found = {}
-    for link, row in links.items():
-        found[f"automatic / best swept, {link}"] = paired(row["automatic_s"], row["best_s"])
-    for link, row in links.items():
-        found[f"modelled / measured, {link}"] = figure(row["modelled_share"])
-    found["unshaped pool: beside the slow link / with that unshaped"] = paired(
-        isolation["shaped_s"], isolation["unshaped_s"]
-    )
-    found[f"slow link's bytes / one update's, {BEHIND_RELAY} behind a relay"] = paired(
-        relay["carried_bytes"], relay["wire_bytes"]
-    )
-    found[f"compression of a full copy, {show_rate(RATES['far'])}"] = figure(
-        [result["dense_bytes"] / result["full_copy"]["wire_bytes"]["far"]]
-    )
-    return as_rows(found)
+    swept = links | {f"update {UPDATES_TO_ADAPT} after a tenfold drop": drop}
+    modelled = links | {"after the drop": drop}
+    beside_slow = paired(isolation["shaped_s"], isolation["unshaped_s"])
+    relayed = paired(relay["carried_bytes"], relay["wire_bytes"])
+    compression = figure([result["dense_bytes"] / result["full_copy"]["wire_bytes"]["far"]])
+    rows = []
+    for link, row in swept.items():
+        ratio = paired(row["automatic_s"], row["best_s"])
+        rows.append(target(f"automatic / best swept, {link}", ratio, most=1.1))
+    rows += [
+        target("unshaped pool: beside the slow link / with that unshaped", beside_slow, most=1.1),
+        target(
+            f"slow link's bytes / one update's, {BEHIND_RELAY} behind a relay", relayed, most=1.1
+        ),
+    ]
+    for link, row in modelled.items():
+        ratio = figure(row["modelled_share"])
+        rows.append(target(f"modelled / measured, {link}", ratio, least=0.8, most=1.2))
+    far = show_rate(RATES["far"])
+    return [*rows, target(f"compression of a full copy, {far}", compression, least=1.4)]
 
 
 if __name__ == "__main__":

@@ -139,17 +139,20 @@ def _fabric(result: Result) -> Iterator[str]:
     yield "Medians, with the range in brackets. Every buffer was checked bit for bit."
 
 
-def figures(rows: Iterable[Result]) -> Iterator[str]:
-    """Of what `as_rows` made."""
-    found = {row["measure"]: Figure(*(row[field] for field in Figure._fields)) for row in rows}
-    cells = [[measure, one.show(), str(one.rounds)] for measure, one in found.items()]
-    return table(["measure", "figure", "rounds"], cells)
+def verdicts(result: Result) -> Iterable[str]:
+    rows = []
+    for row in result["targets"]:
+        found = Figure(*(row[field] for field in Figure._fields))
+        bounds = ", ".join(f"at {end} {row[end]:g}" for end in ("least", "most") if row[end])
+        verdict = {True: "met", False: "missed", None: ""}[row["met"]]
+        rows.append([row["measure"], found.show(), str(found.rounds), bounds, verdict])
+    return table(["measure", "figure", "rounds", "target", ""], rows)
 
 
 def _targets(result: Result) -> Iterator[str]:
     yield from _codec_run(result["codec"])
     yield from _sync(result)
-    yield from figures(result["targets"])
+    yield from verdicts(result)
 
 
 def _costs(result: Result) -> Iterator[str]:

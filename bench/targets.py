@@ -10,7 +10,7 @@ import torch
 
 from sparsesync.bench import codec
 from sparsesync.bench.cases import METHODS, Case, CaseEntry
-from sparsesync.bench.figures import Figure, as_rows, figure, paired
+from sparsesync.bench.figures import Figure, figure, paired, target
 from sparsesync.bench.launch import RankJob, launch
 from sparsesync.bench.model import nbytes_of
 from sparsesync.bench.tables import Result
@@ -20,6 +20,7 @@ from sparsesync.control.errors import UsageError
 
 #: Each link's rate, and the rounds that dense broadcast gets on it.
 LINKS = {"200 Mbit/s": (200e6, 2), "1 Gbit/s": (1e9, 3), "unshaped loopback": (None, None)}
+LEADS_OVER_DENSE = {"200 Mbit/s": 75, "1 Gbit/s": 15, "unshaped loopback": 1}
 #: Ten copies each for the trainer, its snapshot and the rollout, and room to work.
 MEMORY_IN_MODELS = 42
 
@@ -49,7 +50,7 @@ def _cases(source: WorkloadSpec, rounds: int, idle_s: float) -> list[Case]:
     ]
 
 
-def _ratios(coded: Result, synced: list[Result]) -> dict[str, Figure]:
+def _ratios(coded: Result, synced: list[Result]) -> list[Result]:
     ours, cases = coded["encoders"]["sparsesync"], {case["label"]: case for case in synced}
 
     def ratio(label: str, above: int, below: int) -> Figure:
@@ -61,19 +62,23 @@ def _ratios(coded: Result, synced: list[Result]) -> dict[str, Figure]:
 
     pauses = [pause for link in LINKS for pause in cases[link]["entries"][0]["pause_s"]]
     copies = [copy for link in LINKS for copy in cases[link]["copy_s"]]
-    return {
-        "diff, in copies": paired(ours["encode_s"], coded["copy_s"]),
-        "patch, in copies": paired(ours["apply_s"], coded["copy_s"]),
-        **{f"lead over dense broadcast, {link}": ratio(link, 3, 0) for link in LINKS},
-        **{f"lead over index + value, {link}": ratio(link, 2, 0) for link in LINKS},
-        **{f"lead over our plain form, {link}": ratio(link, 1, 0) for link in LINKS},
-        "commit pause, in copies": paired(pauses, copies),
-        **{f"sync over its floor, {link}": over_floor(link) for link in LINKS},
-        "time for 10 times the bytes": ratio("10 times the bytes", 0, 1),
-        "time for 50,000 tensors over 300": ratio("50,000 tensors", 0, 1),
-        "everything changed, over our dense": ratio("everything changed", 0, 1),
-        "idle and connected, % of a core": figure([100 * cases["unshaped loopback"]["idle_share"]]),
-    }
+    idle = figure([100 * cases["unshaped loopback"]["idle_share"]])
+    return [
+        target("diff, in copies", paired(ours["encode_s"], coded["copy_s"]), most=3),
+        target("patch, in copies", paired(ours["apply_s"], coded["copy_s"]), most=2.5),
+        *(
+            target(f"lead over dense broadcast, {link}", ratio(link, 3, 0), least=lead)
+            for link, lead in LEADS_OVER_DENSE.items()
+        ),
+        *(target(f"lead over index + value, {link}", ratio(link, 2, 0), least=4) for link in LINKS),
+        *(target(f"lead over our plain form, {link}", ratio(link, 1, 0)) for link in LINKS),
+        target("commit pause, in copies", paired(pauses, copies), most=0.6),
+        *(target(f"sync over its floor, {link}", over_floor(link), most=1.4) for link in LINKS),
+        target("time for 10 times the bytes", ratio("10 times the bytes", 0, 1), most=11),
+        target("time for 50,000 tensors over 300", ratio("50,000 tensors", 0, 1), most=1.5),
+        target("everything changed, over our dense", ratio("everything changed", 0, 1), most=1.3),
+        target("idle and connected, % of a core", idle, most=1),
+    ]
 
 
 def measure(source: WorkloadSpec, rounds: int, idle_s: float, status: ShowStatus) -> Result:
@@ -86,4 +91,4 @@ def measure(source: WorkloadSpec, rounds: int, idle_s: float, status: ShowStatus
     assert synced is not None
     torch.set_num_threads(1)
     coded = codec.measure(workload, torch.device("cpu"), rounds, status, baselines=False)
-    return synced | {"codec": coded, "targets": as_rows(_ratios(coded, synced["cases"]))}
+    return synced | {"codec": coded, "targets": _ratios(coded, synced["cases"])}

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from compatibility.fields import assert_has_released_fields
 
 import sparsesync
 from sparsesync.bench.codec import try_encoder
@@ -51,6 +52,7 @@ def test_wrong_bits_give_no_time():
 def test_the_command(tmp_path):
     options = "--size", "2MB", "--rounds", 2, "--device", "cpu", "--out", tmp_path
     result = invoke_json("bench", "codec", *options)
+    assert_has_released_fields(result)
     (run,) = result["runs"]
     nbytes = {name: found["nbytes"][0] for name, found in run["encoders"].items()}
     assert nbytes["index + value"] == 6 * run["changed"]

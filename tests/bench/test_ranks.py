@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from compatibility.fields import assert_has_released_fields
 from docs.pages import arguments
 from safetensors.torch import save_file
 
@@ -40,6 +41,7 @@ def free_port():
 def test_a_sweep_over_limited_links(tmp_path):
     sweep = "--rate", "200mbit,unshaped", "--subscribers", "1,2", "--size", "1MB", "--idle", 0.1
     result = invoke_json("bench", "sync", *sweep, *QUICK, "--out", tmp_path)
+    assert_has_released_fields(result)
     assert result["swept"] == ["link rate", "subscribers"]
     assert len(result["cases"]) == 4
     for case in result["cases"]:
@@ -67,6 +69,7 @@ def test_targets_has_every_row(tmp_path):
         weights.view(torch.int16)[::100] += 1
         save_file({"w": weights}, tmp_path / f"{step}.safetensors")
     result = invoke_json("bench", "targets", tmp_path, "--rounds", 1, "--idle", 0.1)
+    assert_has_released_fields(result)
     assert len(result["targets"]) == 19
     assert all(row["median"] >= 0 for row in result["targets"])
     tenfold, many = (
@@ -83,7 +86,9 @@ def test_fabric_with_no_privilege(tmp_path):
     options = "--rate", "200mbit", "--sizes", "8,1MiB", "--json", "--out", tmp_path
     done = run("bench", "fabric", *options, *QUICK, prefix=unprivileged)
     assert done.returncode == 0, done.stderr
-    for name, path in zip(["ucx", "nixl"], json.loads(done.stdout)["paths"], strict=True):
+    result = json.loads(done.stdout)
+    assert_has_released_fields(result)
+    for name, path in zip(["ucx", "nixl"], result["paths"], strict=True):
         assert path["transport"].startswith(f"{name} (tcp")
         assert 0 < max(path["sizes"][1]["bytes_per_s"]) < 200e6 / 8
     assert (tmp_path / "fabric.png").exists()
@@ -168,6 +173,7 @@ def test_rdma_counters_are_in_words(tmp_path):
 
 def test_costs_are_shown_against_their_references(tmp_path):
     result = invoke_json("bench", "costs", "--size", "8MB", "--out", tmp_path)
+    assert_has_released_fields(result)
     assert max(result["step_bytes"]) < result["merged_bytes"] < sum(result["step_bytes"])
     assert 0 < result["repair_bytes"] < 1.01 * result["segment_bytes"]
     assert result["step_bytes"][-1] < result["resharded_bytes"] < result["dense_bytes"] / 10

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from compatibility.fields import assert_has_released_fields
 
 import sparsesync
 from docs import pages
@@ -53,8 +54,11 @@ def test_a_sweep_of_real_pools(tmp_path):
     assert (tmp_path / "tune.png").read_bytes().startswith(b"\x89PNG")
 
     saved = tmp_path / "tune.json"
-    pools = json.loads(saved.read_text())["pools"]
-    for name, pool in pools.items():
+    result = json.loads(saved.read_text())
+    as_recorded = {name.strip("[]"): pool for name, pool in result["pools"].items()}
+    # The recorded sweep was emulated, and only those have ever counted the cores.
+    assert_has_released_fields(result | {"pools": as_recorded}, but=[".cores"])
+    for name, pool in result["pools"].items():
         compact, plain, *others = pool["swept"]
         assert plain["wire_bytes"] > 4 * compact["wire_bytes"]
         assert any("transport" in row["settings"] for row in others) == (name == "near")
@@ -69,6 +73,7 @@ def test_a_sweep_of_real_pools(tmp_path):
 
 def test_the_pools_benchmark_measures_every_ratio():
     result = command.invoke_json("bench", "pools", *SMALL)
+    assert_has_released_fields(result)
     rows = {row["measure"]: row["median"] for row in result["targets"]}
     assert len(rows) == 11
     # Eight subscribers' worth, or the plain form, would be several times one update's bytes.

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from compatibility.fields import assert_has_released_fields
 from safetensors.torch import save_file
 
 import sparsesync
@@ -106,6 +107,7 @@ def test_a_recorded_run_is_a_workload(tmp_path):
     invoke(*record)
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["step-001", "step-002"]
     result = invoke_json("bench", "workload", tmp_path, "--out", tmp_path / "out")
+    assert_has_released_fields(result)
     assert 0.01 < result["density"] < 0.3
     assert result["simulated"]
     assert (tmp_path / "out/workload.png").exists()

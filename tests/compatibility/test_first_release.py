@@ -62,6 +62,7 @@ def test_its_profiles_load():
         ("sync", "sparsesync 29.3 ms 29.3 ms"),
         ("fabric", "4.1 kB 285 µs 18.7 MB/s"),
         ("targets", "sparsesync 1.024 203 704 ms"),
+        ("targets", "time for 10 times the bytes 2.03 1 at most 11 met"),
         ("costs", "catching up 2 versions 14.8 kB"),
         ("workload", "-16 0.0668% 78.7%"),
         ("pools", "compact should take 9.6 ms and plain 11.1 ms"),
