@@ -171,7 +171,7 @@ class BasePublisher(BaseEnd):
                 cleanup.push_async_callback(storing.close)
                 flush_at_exit(storing, self._runtime)
                 if ranks.rank == 0:
-                    storing.lead(policy, options.network, is_alone=ranks.ranks == 1)
+                    storing.lead(policy, options, is_alone=ranks.ranks == 1)
             caller = rank.weights.prepare()
             self._starting = self._runtime.call(lambda: self._start(caller))
 

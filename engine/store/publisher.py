@@ -13,12 +13,11 @@ from sparsesync.control.core.tally import STORE, TalliedUpdate
 from sparsesync.control.errors import SyncDeadlineError, SyncError, UsageError
 from sparsesync.control.report import Report
 from sparsesync.control.tasks import Deadline
-from sparsesync.engine.publish.rank import PublisherRank
+from sparsesync.engine.publish.rank import Options, PublisherRank
 from sparsesync.engine.runtime import Runtime
 from sparsesync.engine.store.objects import Objects
 from sparsesync.engine.store.writer import StorePolicy, Writer
 from sparsesync.engine.threads import after_last_thread
-from sparsesync.engine.transport.network import Network
 
 logger = logging.getLogger("sparsesync")
 
@@ -43,12 +42,20 @@ class Storing:
         self._is_alone = False
         self._flushed: TalliedUpdate | None = None
 
-    def lead(self, policy: StorePolicy, network: Network, *, is_alone: bool) -> None:
+    def lead(self, policy: StorePolicy, options: Options, *, is_alone: bool) -> None:
+        network, rank = options.network, self._rank
         if network.transport == "auto" and network.require is None:
             network = replace(network, transport="tcp")
         elif network.require == "gpudirect":  # The writer's buffers are in host memory.
             network = replace(network, require="rdma")
-        self._writer = Writer(self._store, policy, self._rank.run, self._rank.address, network)
+        self._writer = Writer(
+            self._store,
+            policy,
+            rank.run,
+            rank.address,
+            network,
+            has_coordinator=options.coordinator is not None,
+        )
         self._is_alone = is_alone
 
     async def start(self) -> None:

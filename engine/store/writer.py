@@ -12,6 +12,7 @@ import contextlib
 import functools
 import logging
 import secrets
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from sparsesync.control.tasks import Signal, stop
 from sparsesync.engine import settings
 from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.store import retention
+from sparsesync.engine.store.claim import claim_folder, next_folder
 from sparsesync.engine.store.manifest import Name, RunFolder
 from sparsesync.engine.store.objects import Objects, aside
 from sparsesync.engine.store.pack import PackLinks, PackRecorder, PullPlan, Written
@@ -57,8 +59,17 @@ class StorePolicy:
 
 class Writer:
     def __init__(
-        self, store: Objects, policy: StorePolicy, run: str, address: str, network: Network
+        self,
+        store: Objects,
+        policy: StorePolicy,
+        run: str,
+        address: str,
+        network: Network,
+        *,
+        has_coordinator: bool = False,
     ) -> None:
+        """With `has_coordinator`, a separate one at `address` orders this run among others."""
+        self._has_coordinator, self._started_s = has_coordinator, time.monotonic()
         self._store, self._policy, self._address, self._network = store, policy, address, network
         self._join = Join(STORE, secrets.token_hex(8), STORE, 0, 1, stores=run)
         self._session = Session(lambda: network.dial(address), self)
@@ -169,7 +180,6 @@ class Writer:
     ) -> None:
         pause_s = FIRST_PAUSE_S
         while True:
-            # A folder begun now would pass for the newest run, and prune the one that is.
             await self._changed.until(lambda: is_due() and not self._is_replaced)
             try:
                 await work()
@@ -238,8 +248,7 @@ class Writer:
     ) -> AsyncIterator[PackRecorder]:
         store, patience_s = self._store, self._network.silence_s
         if self._folder is None:
-            folders = await aside(lambda: run_folders(store), patience_s, store.url)
-            self._folder = RunFolder(folders[-1].serial + 1 if folders else 1, self._status.run)
+            self._folder = await aside(self._find_folder, patience_s, store.url)
             self._pruner = retention.Pruner(store, self._folder, self._unfinished)
         objects = store.within(str(self._folder))
         recorder = PackRecorder(self._plan, links, objects, base, self._worker, patience_s)
@@ -249,6 +258,14 @@ class Writer:
         finally:
             self._recorders -= {recorder}
             self._is_tidy = False
+
+    def _find_folder(self) -> RunFolder:
+        assert self._run
+        if not self._has_coordinator:
+            return next_folder(run_folders(self._store), self._run.run)
+        # Another rank may have been admitted a little earlier, and the store may be slow to answer.
+        age_s = time.monotonic() - self._started_s + self._network.silence_s
+        return claim_folder(self._store, self._run.run, self._run.epoch, age_s)
 
     def _unfinished(self) -> set[str]:
         return {recorder.token for recorder in self._recorders}

@@ -1,5 +1,6 @@
 """Trainers and coordinators that die, stop, or come back when they should not."""
 
+import contextlib
 import signal
 
 import pytest
@@ -8,7 +9,8 @@ import sparsesync
 from support.actors import Coordinator, Engine, Trainer
 from support.proxy import Proxy
 from support.recovering import WHOLE, eventually, halves, on_all, start_engines, start_group
-from support.syncing import make_weights, nbytes
+from support.stores import assert_holds, publisher_of, record
+from support.syncing import TIMEOUT, make_weights, nbytes
 
 
 def why_late(engine):
@@ -195,3 +197,28 @@ def test_a_signal_inside_a_streaming_commit_leaves_the_engine_not_ready(start, n
     with pytest.raises(sparsesync.SyncError, match="engine"):
         trainer.wait()
     assert trainer.exit() == 0
+
+
+def test_a_stale_trainer_that_first_stores_after_its_successor_does_not_win_the_store(
+    start, address, tmp_path
+):
+    coordinator = start(Coordinator, address)
+    stale_weights, weights = make_weights(rows=8), make_weights(seed=1, rows=8)
+    with Proxy(address) as old_line, Proxy(address) as new_line, contextlib.ExitStack() as stack:
+        options = {"store": tmp_path / "store", "keep_runs": 1, "flush_timeout": 0}
+        stale = publisher_of(stale_weights, coordinator=old_line.address, **options)
+        stack.enter_context(stale)
+        old_line.partition()
+        old_line.cut()
+        fresh = stack.enter_context(publisher_of(weights, coordinator=new_line.address, **options))
+        history = record(fresh, weights, 1)
+
+        new_line.partition()
+        coordinator.kill()
+        start(Coordinator, address)
+        old_line.heal()
+        with pytest.raises(sparsesync.SyncError, match=f"{fresh.run}, has taken over"):
+            stale.publish().wait(TIMEOUT, until="stored")
+        new_line.heal()
+        history |= record(fresh, weights, 1)
+    assert_holds(tmp_path / "store", history, [1, 2])
