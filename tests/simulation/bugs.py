@@ -12,6 +12,9 @@ from sparsesync.control.core.runs import RunRecord
 from sparsesync.control.core.tally import Tally
 from sparsesync.control.core.voter import Voter
 from sparsesync.engine.layout.ownership import fingerprint
+from sparsesync.engine.store.claim import next_folder
+from sparsesync.engine.store.routes import run_folders
+from sparsesync.engine.store.writer import Writer
 
 
 def wrap(patch, cls, name, wrapper):
@@ -103,3 +106,10 @@ def an_old_runs_acknowledgement_counts(patch):
 
 def a_stale_trainer_is_followed(patch):
     patch.setattr(Member, "_is_stale", lambda *args: False)
+
+
+def runs_are_stored_in_the_order_of_their_first_writes(patch):
+    def find_folder(self):
+        return next_folder(run_folders(self._store), self._run.run)
+
+    patch.setattr(Writer, "_find_folder", find_folder)

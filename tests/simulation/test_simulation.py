@@ -107,6 +107,16 @@ BUGS = {
         "stale trainer",
         Scenario(has_coordinator=True, faults=("start trainer", "restart coordinator")),
     ),
+    bugs.runs_are_stored_in_the_order_of_their_first_writes: (
+        "no convergence",
+        storm(
+            *("start trainer", "start trainer", "restart coordinator", "partition"),
+            has_coordinator=True,
+            has_store=True,
+            engines=((1, "store"),),
+            frailty=0.2,
+        ),
+    ),
 }
 
 
