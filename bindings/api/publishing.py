@@ -215,11 +215,11 @@ class BasePublisher(BaseEnd):
         return self._runtime.call(self._rank.flush)
 
     def _suspend(self) -> LoopCall[None]:
-        return self._runtime.call(self._rank.weights.suspend)
+        return self._runtime.call(self._rank.suspend)
 
     def _resume(self) -> LoopCall[None]:
         caller = CallerStreams(self._rank.weights.live.devices)
-        return self._runtime.call(lambda: self._rank.weights.resume(caller))
+        return self._runtime.call(lambda: self._rank.resume(caller))
 
     def _status(self) -> LoopCall[dict[str, SubscriberStatus]]:
         return self._runtime.call(self._rank.status)

@@ -12,7 +12,7 @@ from sparsesync.engine.memory.live import Live
 from sparsesync.engine.memory.weights import Weights
 from sparsesync.engine.memory.worker import CallerStreams, KernelWorker, advising
 from sparsesync.engine.publish import turns
-from sparsesync.engine.publish.snapshot_free import Journal, Stepper
+from sparsesync.engine.publish.snapshot_free import SteppedShards, Stepper
 
 T = TypeVar("T")
 
@@ -25,10 +25,10 @@ class OfferedWeights:
         self.live = Live(self.blank or weights, writable=False, may_offload=stepper is None)
         self.worker = KernelWorker("capture")
         self.stepper = stepper
-        self.journal = Journal(self.live, stepper.parameters()) if stepper else None
+        self.stepped = SteppedShards(self.live, stepper.parameters()) if stepper else None
 
     def declare(self) -> Declaration:
-        boxes = self.journal.boxes if self.journal else self.live.boxes
+        boxes = self.stepped.boxes if self.stepped else self.live.boxes
         return Declaration(self.live.catalog, boxes.to_bytes())
 
     def prepare(self) -> CallerStreams:
@@ -49,21 +49,7 @@ class OfferedWeights:
         with advising(advice, torch.cuda.OutOfMemoryError):
             return await self.worker.run(job)
 
-    async def suspend(self) -> None:
-        if self.journal:
-            await self.worker.run(self.journal.suspend)
-
-    async def resume(self, caller: CallerStreams) -> None:
-        def locate() -> None:
-            with self.live.pinned():
-                caller.drain()
-                if self.journal:
-                    self.journal.locate()
-
-        await self.worker.run(locate)
-
     def close(self) -> None:
         if self.stepper:
             self.stepper.detach()
         self.worker.close()
-        self.journal = None  # Its logs go now, not with the last Update.

@@ -128,6 +128,14 @@ class PublisherRank:
     async def flush(self) -> None:
         self._announcer.flush()
 
+    async def suspend(self) -> None:
+        if self._served.is_serving:
+            await self._served.capturer.suspend()
+
+    async def resume(self, caller: CallerStreams) -> None:
+        if self._served.is_serving:
+            await self._served.capturer.resume(caller)
+
     async def configure(self, name: str, changes: Mapping[str, object]) -> None:
         pools = self._served.options.pools
         pool = pools.get(name, Pool()).updated(changes)

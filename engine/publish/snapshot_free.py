@@ -25,7 +25,6 @@ from sparsesync.engine.memory.worker import CallerStreams, KernelsByDevice, advi
 from sparsesync.engine.publish.history import History
 from sparsesync.engine.publish.live_baseline import LiveBaseline
 from sparsesync.kernels.format import aligned
-from sparsesync.kernels.interface import Kernels
 from sparsesync.kernels.views import Ints, Views, starts_of
 
 #: The smallest shards that no optimizer owns keep a snapshot, since buffers change in the forward
@@ -71,61 +70,64 @@ class _Portion:
         return self._copy
 
 
-class Journal:
-    """Runs on the thread that steps the optimizer."""
+class SteppedShards:
+    """Which of a rank's shards the optimizers write, and which keep a snapshot all the same."""
 
     def __init__(self, live: Live, parameters: Sequence[torch.Tensor]) -> None:
         if awkward := [*live.computed, *live.unfused]:
             names = [live.catalog.names[live.boxes.tensor[row]] for row in awkward]
             heading = "optimizer= cannot serve tensors that are computed, or cast to or from these"
             raise UsageError(listing(f"{heading} dtypes", names))
-        self._live, self._kernels = live, KernelsByDevice()
-        self._owners = _owners([shard.tensor for shard in live.weights.shards()], parameters)
-        if (self._owners < 0).all():
+        self.live, self.parameter_count = live, len(parameters)
+        #: For each shard, the number of its parameter, or -1.
+        self.owners = _owners([shard.tensor for shard in live.weights.shards()], parameters)
+        if (self.owners < 0).all():
             raise UsageError(
                 "the optimizer holds none of the published tensors: publish the parameters that "
                 "it steps (dtype= casts them), or leave optimizer= out"
             )
         widths = np.array([dtype.itemsize for _, dtype in live.kinds])[live.boxes.group]
-        sizes, others = live.boxes.volumes * widths, np.flatnonzero(self._owners < 0)
+        sizes, others = live.boxes.volumes * widths, np.flatnonzero(self.owners < 0)
         others = others[np.argsort(sizes[others], kind="stable")]
         allowance = SNAPSHOT_SHARE * sizes.sum() + SNAPSHOT_SLACK_BYTES
         self._is_live = np.ones(len(sizes), bool)
         self._is_live[others[np.cumsum(sizes[others]) <= allowance]] = False
-        #: For each parameter, the chunk that it is stepped in. It is known after `open`.
-        self.chunks = np.zeros(len(parameters), np.int64)
-        self._baselines: list[LiveBaseline] = []
-        self._segments: list[set[_Segment]] = [set()]
-        self._portions: dict[tuple[int, ...], list[_Portion]] = {}
-        self._scratch: dict[torch.device, torch.Tensor] = {}
-        self._chunk_bytes = self._noted_bytes = 0
 
     @property
     def boxes(self) -> Boxes:
         """The rank's boxes, with those that keep a snapshot in groups of their own."""
-        boxes = self._live.boxes
+        boxes = self.live.boxes
         return replace(boxes, group=boxes.group + _KINDS * self._is_live)
 
-    def make_baseline(
-        self, region: Region, batch_bytes: int, kernels: Kernels
-    ) -> LiveBaseline | None:
-        if not self._is_live[region.rows[0]]:
-            return None
-        self._baselines.append(LiveBaseline(region, batch_bytes, kernels))
-        return self._baselines[-1]
+    def is_own_baseline(self, region: Region) -> bool:
+        return bool(self._is_live[region.rows[0]])
 
-    def open(self, history: History) -> None:
-        """Cut the parameters into runs, none of which lies in more segments than the largest one.
+
+class Journal:
+    """Runs on the thread that steps the optimizer."""
+
+    def __init__(self, shards: SteppedShards, history: History) -> None:
+        self._live, self._history, self._kernels = shards.live, history, KernelsByDevice()
+        self._baselines = [b for b, _ in history.baselines.values() if isinstance(b, LiveBaseline)]
+        #: For each parameter, the chunk that it is stepped in.
+        self.chunks = np.zeros(shards.parameter_count, np.int64)
+        self._segments: list[set[_Segment]] = [set()]
+        self._chunk_bytes = self._cut_into_chunks(shards.owners)
+        self._portions: dict[tuple[int, ...], list[_Portion]] = {}
+        self._scratch: dict[torch.device, torch.Tensor] = {}
+        self._noted_bytes = 0
+
+    def _cut_into_chunks(self, owners: Ints) -> int:
+        """No chunk lies in more segments than the largest parameter, whose size is returned.
 
         They keep the optimizer's order, which any collectives in its step rely on.
         """
-        self._history = history
         by_parameter: list[set[_Segment]] = [set() for _ in self.chunks]
         for number, baseline in enumerate(self._baselines):
             region = baseline.region
             firsts = baseline.starts // region.length
             lasts = (baseline.starts + region.extent.prod(axis=1) - 1) // region.length
-            boxes = np.column_stack([self._owners[region.rows], firsts, lasts])
+            boxes = np.column_stack([owners[region.rows], firsts, lasts])
             for owner, first, last in boxes[boxes[:, 0] >= 0].tolist():
                 by_parameter[owner].update((number, segment) for segment in range(first, last + 1))
         sizes = [(b.region.lengths * b.region.dtype.itemsize).tolist() for b in self._baselines]
@@ -133,14 +135,15 @@ class Journal:
         def nbytes(segments: set[_Segment]) -> int:
             return sum(sizes[number][segment] for number, segment in segments)
 
-        self._chunk_bytes, used = max(map(nbytes, by_parameter)), 0
+        most_bytes, used = max(map(nbytes, by_parameter)), 0
         for parameter, segments in enumerate(by_parameter):
             used += nbytes(segments - self._segments[-1])
-            if used > self._chunk_bytes:
+            if used > most_bytes:
                 self._segments.append(set())
                 used = nbytes(segments)
             self._segments[-1] |= segments
             self.chunks[parameter] = len(self._segments) - 1
+        return most_bytes
 
     def locate(self) -> None:
         """Call while the tensors are pinned."""
