@@ -149,7 +149,8 @@ public:
           end_(at_ + bytes),
           long_run_(run_bytes >= 2 * BLOCK) {}
 
-    void request(int steps = 1) {
+    // Left to itself, GCC makes this a call from the inner loops, which slows comparing by a fifth.
+    __attribute__((always_inline)) void request(int steps = 1) {
         for (int i = 0; i < steps && at_ < end_; ++i, at_ += STEP) {
             const u64 next_block = at_ / BLOCK * BLOCK + BLOCK;
             const u64 first = long_run_ ? next_block + at_ % BLOCK / 4 : at_;
