@@ -116,7 +116,7 @@ public:
 
     // The same, for a loop that prefetches as it reads.
     Stream<T> stream(i64 count, T* buffer) {
-        const Lookahead ahead = lookahead(PREFETCH_BYTES, count);
+        const Lookahead ahead = lookahead(PREFETCH_BYTES, count, streams_by_pages());
         return {read(count, buffer), ahead};
     }
 

@@ -170,6 +170,15 @@ private:
     bool long_run_;
 };
 
+// Whether a loop that only streams asks by pages. On Zen 5, address order is a sixth faster.
+inline bool streams_by_pages() {
+#ifdef __x86_64__
+    return !__builtin_cpu_is("amd");
+#else
+    return true;
+#endif
+}
+
 template <class T>
 struct Stream {
     const T* elements;
