@@ -19,6 +19,8 @@ from sparsesync.engine.store.objects import Objects
 from sparsesync.engine.store.routes import run_folders
 
 MAX_CLAIMS = 4
+#: Each costs a listing. Newer runs lie at the end, but for the few that gave up as they began.
+FOLDERS_CHECKED = 8
 _EPOCH = re.compile(r"[0-9]{1,19}")
 
 
@@ -34,16 +36,21 @@ def claim_folder(store: Objects, run: str, epoch: int, age_s: float) -> RunFolde
     later = range(epoch + 1, epoch + int(age_s * 1e9))
     for _ in range(MAX_CLAIMS):
         folders = run_folders(store)
-        for folder in folders:
+        for folder in folders[-FOLDERS_CHECKED:]:
             if folder.run != run and any(found in later for found in _epochs(store, folder)):
                 raise TransportError(
                     f"a newer run, {folder.run}, has taken over {store.url}: "
                     "if that one has ended, restart this trainer"
                 )
-        if folders and folders[-1].run == run and _epochs(store, folders[-1]):
+        is_last = bool(folders) and folders[-1].run == run
+        if is_last and _epochs(store, folders[-1]):
             return folders[-1]
-        store.write(f"{next_folder(folders, run)}/epochs/{epoch}", b"")
+        write_epoch(store, folders[-1] if is_last else next_folder(folders, run), epoch)
     raise TransportError(f"{store.url} does not list this run's folder as its last")
+
+
+def write_epoch(store: Objects, folder: RunFolder, epoch: int) -> None:
+    store.write(f"{folder}/epochs/{epoch}", b"")
 
 
 def _epochs(store: Objects, folder: RunFolder) -> list[int]:

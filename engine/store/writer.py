@@ -28,7 +28,7 @@ from sparsesync.control.tasks import Signal, stop
 from sparsesync.engine import settings
 from sparsesync.engine.memory.worker import KernelWorker
 from sparsesync.engine.store import retention
-from sparsesync.engine.store.claim import claim_folder, next_folder
+from sparsesync.engine.store.claim import claim_folder, next_folder, write_epoch
 from sparsesync.engine.store.manifest import Name, RunFolder
 from sparsesync.engine.store.objects import Objects, aside
 from sparsesync.engine.store.pack import PackLinks, PackRecorder, PullPlan, Written
@@ -204,6 +204,7 @@ class Writer:
             written = await recorder.seal(version, len(merged))
         if await self._lacks_anchor(recorder.objects, written.name):
             logger.warning("%s has lost objects; writing a new anchor", self._store.url)
+            await aside(self._restore_epoch, self._network.silence_s, self._store.url)
             self._last = None
             return
         self._last = written
@@ -266,6 +267,11 @@ class Writer:
         # Another rank may have been admitted a little earlier, and the store may be slow to answer.
         age_s = time.monotonic() - self._started_s + self._network.silence_s
         return claim_folder(self._store, self._run.run, self._run.epoch, age_s)
+
+    def _restore_epoch(self) -> None:
+        assert self._run and self._folder
+        if self._has_coordinator:
+            write_epoch(self._store, self._folder, self._run.epoch)
 
     def _unfinished(self) -> set[str]:
         return {recorder.token for recorder in self._recorders}

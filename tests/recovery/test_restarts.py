@@ -199,8 +199,9 @@ def test_a_signal_inside_a_streaming_commit_leaves_the_engine_not_ready(start, n
     assert trainer.exit() == 0
 
 
+@pytest.mark.parametrize("is_wiped", [False, True], ids=["intact", "wiped"])
 def test_a_stale_trainer_that_first_stores_after_its_successor_does_not_win_the_store(
-    start, address, tmp_path
+    start, address, tmp_path, is_wiped
 ):
     coordinator = start(Coordinator, address)
     stale_weights, weights = make_weights(rows=8), make_weights(seed=1, rows=8)
@@ -212,6 +213,9 @@ def test_a_stale_trainer_that_first_stores_after_its_successor_does_not_win_the_
         old_line.cut()
         fresh = stack.enter_context(publisher_of(weights, coordinator=new_line.address, **options))
         history = record(fresh, weights, 1)
+        if is_wiped:
+            (tmp_path / "store").rename(tmp_path / "lost")
+            history = record(fresh, weights, 1)
 
         new_line.partition()
         coordinator.kill()
@@ -221,4 +225,4 @@ def test_a_stale_trainer_that_first_stores_after_its_successor_does_not_win_the_
             stale.publish().wait(TIMEOUT, until="stored")
         new_line.heal()
         history |= record(fresh, weights, 1)
-    assert_holds(tmp_path / "store", history, [1, 2])
+    assert_holds(tmp_path / "store", history, list(history))

@@ -46,7 +46,7 @@ def test_a_claim_that_is_repeated_finds_its_folder(tmp_path):
     assert [claim_as(store, NEW), claim_as(store, NEW)] == 2 * run_folders(store)
 
 
-def test_an_epoch_from_a_clock_that_ran_ahead_bars_nobody(tmp_path):
+def test_an_epoch_that_the_clock_cannot_have_reached_bars_nobody(tmp_path):
     store = Objects(tmp_path)
     claim.claim_folder(store, OLD, 86_400 * SECOND, age_s=60)
     assert claim_as(store, NEW).serial == 2
@@ -56,3 +56,19 @@ def test_a_store_that_lists_nothing_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(Objects, "names", lambda *args: [])
     with pytest.raises(sparsesync.TransportError, match="does not list"):
         claim_as(Objects(tmp_path), NEW)
+
+
+def test_the_listings_do_not_follow_the_number_of_runs(tmp_path, monkeypatch):
+    real, listed = Objects.names, []
+    for serial in range(1, 200):
+        (tmp_path / f"{serial:06d}-20260101T000000Z-{serial:x}").mkdir()
+    monkeypatch.setattr(Objects, "names", lambda *args: listed.append(args) or real(*args))
+    assert claim_as(Objects(tmp_path), NEW).serial == 200
+    assert len(listed) < 25
+
+
+def test_a_folder_whose_epoch_could_not_be_written_is_used_again(tmp_path):
+    (tmp_path / f"000001-{NEW}" / "epochs").mkdir(parents=True)
+    assert claim_as(Objects(tmp_path), NEW).serial == 1
+    with pytest.raises(sparsesync.TransportError, match="has taken over"):
+        claim_as(Objects(tmp_path), OLD)
