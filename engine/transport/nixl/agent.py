@@ -26,6 +26,7 @@ from sparsesync.engine.transport.nixl.inner_ucx import Knock, TrialMove, Visitor
 from sparsesync.engine.transport.nixl.keys import Key, Loans
 from sparsesync.engine.transport.polling import Polled, Poller
 from sparsesync.engine.transport.ucx import process, strangers
+from sparsesync.engine.transport.ucx.busy_sockets import BusySockets
 
 MOST_KEYS = 64
 
@@ -80,6 +81,7 @@ class Agent:
         #: Called after each progress. Each says whether it is still waiting, and is dropped if not.
         self._waiters: set[Callable[[], bool]] = set()
         self._port_guard = strangers.PortGuard(before, self._agent.getLocalMD())
+        self._busy_sockets = BusySockets()
         self._poller = Poller(self._progress)
 
     def register(self, buffer: torch.Tensor) -> Key:
@@ -180,6 +182,7 @@ class Agent:
             self._fail(visitor.endpoint)
 
     def _fail(self, endpoint: int) -> None:
+        self._busy_sockets.stop_writing(endpoint)
         self._ucx.fail(endpoint)
         self._ucx.ucp.ucp_worker_progress(self._worker)
 

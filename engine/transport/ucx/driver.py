@@ -32,6 +32,7 @@ from sparsesync.control.errors import TransportError, printable
 from sparsesync.engine.memory.buffers import abandon
 from sparsesync.engine.transport.polling import TICK_S, Polled, Poller
 from sparsesync.engine.transport.ucx import library, process, strangers
+from sparsesync.engine.transport.ucx.busy_sockets import BusySockets
 from sparsesync.engine.transport.ucx.route import resources_of
 
 logger = logging.getLogger("sparsesync")
@@ -156,6 +157,7 @@ class UcxWorker:
             raise process.cannot_start("UCX", error) from None
         self.address = bytes(self._worker.address)
         self._port_guard = strangers.PortGuard(before, self.address)
+        self._busy_sockets = BusySockets()
         self._endpoints: set[Endpoint] = set()
         self._checked_s = 0.0
         self._poller = Poller(self._progress)
@@ -264,6 +266,8 @@ class Endpoint:
         self.failure = reason
         self.on_tick = None
         self._give_up_at = time.monotonic() + CLOSE_SECONDS
+        if self._handle.alive:
+            self._owner._busy_sockets.stop_writing(self._handle.handle)
         self._handle.close_blocking()  # Forced: it does not wait for the peer.
         self._owner.wake()
         self._settle()

@@ -1,6 +1,7 @@
 """One suite for every transport: the promises of `Lane` and `Transport`."""
 
 import asyncio
+import ctypes
 import gc
 import os
 import signal
@@ -181,6 +182,32 @@ async def test_a_cancelled_send_closes_the_lane(ends):
     assert sending.cancelled()
     with pytest.raises(TransportError):
         await receiver.receive(blank(LARGE))
+
+
+@pytest.fixture
+def scribbled_frees():
+    """glibc overwrites what is freed, so that a later use of it crashes, and not only by chance."""
+    mallopt, m_perturb = ctypes.CDLL(None).mallopt, -6
+    mallopt(m_perturb, 0xA5)
+    yield
+    mallopt(m_perturb, 0)
+
+
+@pytest.mark.usefixtures("scribbled_frees")
+async def test_both_ends_can_give_up_in_the_middle_of_a_transfer(publisher, subscriber):
+    source = torch.ones(LARGE, dtype=torch.uint8)
+    for number in range(6):
+        sender, receiver = await join(publisher, subscriber, number)
+        buffer = blank(LARGE)
+        calls = [asyncio.create_task(c) for c in (receiver.receive(buffer), sender.send(source))]
+        async with asyncio.timeout(60):
+            while not buffer[0]:
+                await asyncio.sleep(0)
+        for call in calls[:: (-1) ** number]:
+            call.cancel()
+        await asyncio.wait(calls)
+        await asyncio.gather(sender.close(), receiver.close())
+    assert await carries(*await join(publisher, subscriber, 6))
 
 
 async def test_close_fails_what_is_in_flight_and_spares_other_lanes(publisher, subscriber, ends):
