@@ -1,5 +1,6 @@
 """Buckets are neither copied nor hoarded."""
 
+import os
 import subprocess
 import sys
 import textwrap
@@ -45,11 +46,12 @@ def test_working_memory_does_not_follow_the_largest_tensor(density):
             print(peak_mib() - before)
         assert torch.equal(trainer.view(torch.int16), engine.view(torch.int16))
     """
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True
-    )
+    # Otherwise glibc keeps 8 to 14 MiB of freed buckets, by the luck of the threads' timing.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
-    history, staged_and_undo, buckets = 6, 2 * 6, 32
+    history, staged_and_undo, buckets = 6, 2 * 6, 24
     assert float(done.stdout) < history + staged_and_undo + buckets
 
 
