@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from sparsesync.control.core.messages import NONE, Admitted, Announce, Offer, Progress, Standing
 from sparsesync.control.core.release import Release, next_number
+from sparsesync.control.core.runs import MAX_UNSEALED
 from sparsesync.control.core.tally import TalliedUpdate, Tally
 from sparsesync.control.core.voter import CoordinatorConnection, Notifier
 from sparsesync.control.errors import Error, printable
@@ -28,12 +29,17 @@ class Announcer:
         self._claims = deque([NONE], maxlen=MAX_CLAIMS)
         #: The newest version that any rank has let subscribers have.
         self._offered = NONE
+        #: From the last that is known to be sealed. Ranks may be at different versions when a
+        #: coordinator restarts, and from their newest captures alone it could seal none.
+        self._captures: deque[Progress] = deque(maxlen=MAX_UNSEALED)
 
-    def greeting(self, line: CoordinatorConnection, address: str) -> tuple[Offer, Progress]:
+    def greeting(self, line: CoordinatorConnection, address: str) -> tuple[Offer | Progress, ...]:
         """What a new connection must be told. From now on this rank speaks on `line`."""
         self._line = line
         offer = replace(self._offer, address=address, released=tuple(self.tally.releases))
-        return offer, self.release.progress
+        now = self.release.progress
+        earlier = list(self._captures)[:-1] if offer.ranks > 1 else []
+        return offer, *(replace(p, begun=now.begun, broken=now.broken) for p in earlier), now
 
     def heard(self, message: object, now_s: float) -> None:
         match message:
@@ -43,6 +49,8 @@ class Announcer:
                 self.tally.hear(message, now_s)
             case Announce() if message.run == self._offer.run:
                 self._offered = max(self._offered, message.begun)
+                while len(self._captures) > 1 and self._captures[1].captured <= message.sealed:
+                    self._captures.popleft()
                 self.tally.announce(message)
                 self.release.hear(message)
         self._report()
@@ -83,6 +91,7 @@ class Announcer:
 
     def end(self, version: int, changed: int, replicas: dict[str, int]) -> None:
         self.release.end(version, changed, replicas)
+        self._captures.append(self.release.progress)
         self._report()
 
     def abandon(self, version: int) -> None:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from sparsesync.control.core.announcer import Announcer
 from sparsesync.control.core.coordinator import Coordinator
 from sparsesync.control.core.member import Member
-from sparsesync.control.core.messages import Admitted, Join, Offer, Refused, Run, Status
+from sparsesync.control.core.messages import Admitted, Announce, Join, Offer, Refused, Run, Status
 from sparsesync.control.core.tally import Tally
 from sparsesync.control.tasks import Signal
 
@@ -47,3 +48,20 @@ def test_a_stale_trainer_that_nobody_can_fence_off_is_told():
         sends = hub.receive(1, message, may_publish=False, now_ns=1)
     tally.hear(dict(sends)[0], 0)
     assert tally.refused_by == "engine"
+
+
+def test_a_restarted_coordinator_seals_what_ranks_at_different_versions_have_all_captured():
+    """Otherwise a staleness bound holds the slower rank for engines that wait for a seal."""
+    hub = Coordinator()
+    for rank, newest in enumerate((5, 6)):
+        offer = Offer("run", 100, rank, 2, "", b"")
+        announcer = Announcer(offer, Tally("run", 0, 0), 1000, Signal())
+        for version in range(1, newest + 1):
+            announcer.begin(version)
+            announcer.end(version, 10, {})
+        announcer.heard(Announce("run", begun=1, sealed=3), 0)
+        _, *captures = greeting = announcer.greeting(None, "127.0.0.1:1")
+        assert [progress.captured for progress in captures] == list(range(3, newest + 1))
+        for message in greeting:
+            hub.receive(rank, message, may_publish=True, now_ns=1)
+    assert hub.announce() == Announce("run", begun=1, sealed=5, changed=20)
