@@ -209,6 +209,7 @@ def test_a_stale_trainer_that_first_stores_after_its_successor_does_not_win_the_
         options = {"store": tmp_path / "store", "keep_runs": 1, "flush_timeout": 0}
         stale = publisher_of(stale_weights, coordinator=old_line.address, **options)
         stack.enter_context(stale)
+        eventually(lambda: "store" in stale.status())  # By then it has been given its epoch.
         old_line.partition()
         old_line.cut()
         fresh = stack.enter_context(publisher_of(weights, coordinator=new_line.address, **options))
