@@ -119,11 +119,13 @@ def test_an_anchor_that_outlasts_the_history_still_ends(tmp_path, disk, monkeypa
     disk.stall(lambda path, data: len(data) > 12_000)  # Dense buckets, and not deltas.
     with publisher_of(weights, tmp_path, bucket_size=1 << 14, history_size=100_000) as publisher:
         first = advance(publisher, weights, history)
+        turns = 0
         while not manifests(tmp_path):
-            held = disk.held
             advance(publisher, weights, history)
             disk.turns.release(4)
-            eventually(lambda: disk.held > held or manifests(tmp_path))  # noqa: B023
+            turns += 4
+            # Until all are used: otherwise a busy host lets the trainer lap the writer.
+            eventually(lambda: disk.held > turns or manifests(tmp_path))  # noqa: B023
         assert first.wait(TIMEOUT, until="stored").stored > 5
         disk.release()
     anchor = manifests(tmp_path)[0]
