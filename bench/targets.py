@@ -18,9 +18,12 @@ from sparsesync.bench.workload import WorkloadSpec, open_workload
 from sparsesync.bindings.terminal.display import ShowStatus, size
 from sparsesync.control.errors import UsageError
 
-#: Each link's rate, and the rounds that dense broadcast gets on it.
-LINKS = {"200 Mbit/s": (200e6, 2), "1 Gbit/s": (1e9, 3), "unshaped loopback": (None, None)}
-LEADS_OVER_DENSE = {"200 Mbit/s": 75, "1 Gbit/s": 15, "unshaped loopback": 1}
+#: Each link's rate, the rounds that dense broadcast gets on it, and the lead to reach over that.
+LINKS = {
+    "200 Mbit/s": (200e6, 2, 75),
+    "1 Gbit/s": (1e9, 3, 15),
+    "unshaped loopback": (None, None, 1),
+}
 #: Ten copies each for the trainer, its snapshot and the rollout, and room to work.
 MEMORY_IN_MODELS = 42
 
@@ -42,7 +45,7 @@ def _cases(source: WorkloadSpec, rounds: int, idle_s: float) -> list[Case]:
                 rate,
                 idle_s=0 if rate else idle_s,
             )
-            for label, (rate, dense_rounds) in LINKS.items()
+            for label, (rate, dense_rounds, _) in LINKS.items()
         ),
         pair("10 times the bytes", entry("auto", copies=10), entry("auto")),
         pair("50,000 tensors", entry("auto", tensors=50_000), entry("auto", tensors=300)),
@@ -68,12 +71,12 @@ def _ratios(coded: Result, synced: list[Result]) -> list[Result]:
         target("patch, in copies", paired(ours["apply_s"], coded["copy_s"]), most=2.5),
         *(
             target(f"lead over dense broadcast, {link}", ratio(link, 3, 0), least=lead)
-            for link, lead in LEADS_OVER_DENSE.items()
+            for link, (_, _, lead) in LINKS.items()
         ),
         *(target(f"lead over index + value, {link}", ratio(link, 2, 0), least=4) for link in LINKS),
         *(target(f"lead over our plain form, {link}", ratio(link, 1, 0)) for link in LINKS),
         target("commit pause, in copies", paired(pauses, copies), most=0.6),
-        *(target(f"sync over its floor, {link}", over_floor(link), most=1.4) for link in LINKS),
+        *(target(f"sync over its floor, {link}", over_floor(link), most=1.25) for link in LINKS),
         target("time for 10 times the bytes", ratio("10 times the bytes", 0, 1), most=11),
         target("time for 50,000 tensors over 300", ratio("50,000 tensors", 0, 1), most=1.5),
         target("everything changed, over our dense", ratio("everything changed", 0, 1), most=1.3),
