@@ -180,6 +180,7 @@ class Writer:
     ) -> None:
         pause_s = FIRST_PAUSE_S
         while True:
+            # A folder begun now could pass for the newest run, and prune the one that is.
             await self._changed.until(lambda: is_due() and not self._is_replaced)
             try:
                 await work()
